@@ -1,0 +1,53 @@
+//! One owned value in 16 bytes: a slot of an aggregate's state, or a literal.
+
+use crate::{Datum, Row};
+
+const INLINE_BYTES: usize = 14;
+
+/// Numbers and short text are held in place; only larger values allocate.
+#[derive(Clone, Debug, Default)]
+pub enum Cell {
+    #[default]
+    Null,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    ShortText(u8, [u8; INLINE_BYTES]),
+    Packed(Box<Row>),
+}
+
+impl Cell {
+    #[inline(always)]
+    pub fn new(datum: Datum) -> Self {
+        match datum {
+            Datum::Int(value) => Cell::Int(value),
+            Datum::Null => Cell::Null,
+            Datum::Bool(value) => Cell::Bool(value),
+            Datum::Float(value) => Cell::Float(value),
+            Datum::Text(text) if text.len() <= INLINE_BYTES => {
+                let mut bytes = [0; INLINE_BYTES];
+                bytes[..text.len()].copy_from_slice(text);
+                Cell::ShortText(text.len() as u8, bytes)
+            }
+            _ => Cell::Packed(Box::new(Row::pack([datum]))),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Datum<'_> {
+        match self {
+            Cell::Int(value) => Datum::Int(*value),
+            Cell::Null => Datum::Null,
+            Cell::Bool(value) => Datum::Bool(*value),
+            Cell::Float(value) => Datum::Float(*value),
+            Cell::ShortText(length, bytes) => Datum::Text(&bytes[..usize::from(*length)]),
+            Cell::Packed(row) => row.get(0),
+        }
+    }
+}
+
+impl PartialEq for Cell {
+    fn eq(&self, other: &Self) -> bool {
+        self.get() == other.get()
+    }
+}

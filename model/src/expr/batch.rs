@@ -1,0 +1,112 @@
+//! Evaluation for whole columns: one tight loop for each operation, and one call for each library function.
+
+use super::{Expr, Op};
+use crate::{Arena, Datum};
+
+/// Columns of equal length. One that no expression reads may be left empty.
+#[derive(Clone)]
+pub struct Frame<'a> {
+    pub columns: Vec<&'a [Datum<'a>]>,
+    pub rows: usize,
+    pub arena: &'a Arena,
+    variables: Vec<&'a [Datum<'a>]>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(columns: Vec<&'a [Datum<'a>]>, rows: usize, arena: &'a Arena) -> Self {
+        Frame { columns, rows, arena, variables: Vec::new() }
+    }
+
+    pub fn gather(&self, column: &[Datum<'a>], rows: &[u32]) -> &'a [Datum<'a>] {
+        self.arena.collect(rows.iter().map(|&row| column[row as usize]))
+    }
+
+    /// The given rows, which may repeat, of just the columns that `readers` need.
+    pub fn select<'e>(&self, rows: &[u32], readers: impl IntoIterator<Item = &'e Expr>) -> Frame<'a> {
+        let mut selected = Frame::new(vec![&[]; self.columns.len()], rows.len(), self.arena);
+        selected.variables = self.variables.iter().map(|variable| self.gather(variable, rows)).collect();
+        for index in readers.into_iter().flat_map(Expr::columns) {
+            if selected.columns[index].is_empty() {
+                selected.columns[index] = self.gather(self.columns[index], rows);
+            }
+        }
+        selected
+    }
+
+    pub fn evaluate(&self, exprs: &'a [Expr]) -> Vec<&'a [Datum<'a>]> {
+        exprs.iter().map(|expr| expr.evaluate_batch(self)).collect()
+    }
+}
+
+impl Expr {
+    pub fn evaluate_batch<'a>(&'a self, frame: &Frame<'a>) -> &'a [Datum<'a>] {
+        let arena = frame.arena;
+        match &self.op {
+            _ if frame.rows == 0 => &[],
+            Op::Column(index) => frame.columns[*index],
+            Op::Variable(level) => frame.variables[*level],
+            Op::Literal(cell) => arena.repeat(cell.get(), frame.rows),
+            Op::State(_) => arena.repeat(Datum::Error("there is no state here"), frame.rows),
+            Op::Unary(unary) => {
+                arena.collect(self.args[0].evaluate_batch(frame).iter().map(|value| unary.apply(*value, arena)))
+            }
+            Op::Binary(binary) => self.args[1..].iter().fold(self.args[0].evaluate_batch(frame), |left, arg| {
+                if let Some(right) = arg.as_literal() {
+                    return arena.collect(left.iter().map(|left| binary.apply(*left, right, arena)));
+                }
+                let pairs = left.iter().zip(arg.evaluate_batch(frame));
+                arena.collect(pairs.map(|(left, right)| binary.apply(*left, *right, arena)))
+            }),
+            Op::Case => self.case(frame),
+            Op::Pack => {
+                let parts = frame.evaluate(&self.args);
+                arena.collect((0..frame.rows).map(|row| match parts[0][row] {
+                    Datum::Null => Datum::Null,
+                    _ => arena.nested(parts[1..].iter().map(|part| part[row])),
+                }))
+            }
+            Op::Lambda(lambda) => {
+                let lists = self.args[0].evaluate_batch(frame);
+                let (mut parents, mut items, mut counts) = (Vec::new(), Vec::new(), Vec::with_capacity(lists.len()));
+                for (row, list) in lists.iter().enumerate() {
+                    items.extend(list.items());
+                    counts.push(parents.len()..items.len());
+                    parents.resize(items.len(), row as u32);
+                }
+                let mut inner = frame.select(&parents, [&self.args[1]]);
+                inner.variables.insert(0, arena.collect(items.into_iter()));
+                let results = self.args[1].evaluate_batch(&inner);
+                let lists = lists.iter().zip(counts);
+                arena.collect(lists.map(|(list, items)| lambda.finish(*list, results[items].iter().copied(), arena)))
+            }
+            Op::Call(call) => call.apply(&frame.evaluate(&self.args), frame.rows, arena),
+        }
+    }
+
+    /// Each branch sees only the rows that reach it.
+    fn case<'a>(&'a self, frame: &Frame<'a>) -> &'a [Datum<'a>] {
+        let results = frame.arena.repeat(Datum::Null, frame.rows);
+        let evaluate = |expr: &'a Expr, rows: &[u32]| match rows.len() == frame.rows {
+            true => expr.evaluate_batch(frame),
+            false => expr.evaluate_batch(&frame.select(rows, [expr])),
+        };
+        let mut open: Vec<u32> = (0..frame.rows as u32).collect();
+        for branch in self.args.chunks(2) {
+            let mut taken = std::mem::take(&mut open);
+            if let [condition, _] = branch {
+                let mut conditions = evaluate(condition, &taken).iter();
+                taken.retain(|&row| {
+                    match conditions.next() {
+                        Some(Datum::Bool(true)) => return true,
+                        Some(error @ Datum::Error(_)) => results[row as usize] = *error,
+                        _ => open.push(row),
+                    }
+                    false
+                });
+            }
+            let values = evaluate(&branch[branch.len() - 1], &taken);
+            taken.iter().zip(values).for_each(|(&row, value)| results[row as usize] = *value);
+        }
+        results
+    }
+}

@@ -1,0 +1,69 @@
+//! Operations on one value.
+
+use crate::convert::Convert;
+use crate::exact::Exact;
+use crate::json::Members;
+use crate::{Arena, Cell, Datum};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unary {
+    Convert(Convert),
+    /// As `Convert`, with NULL for a value that does not convert.
+    TryConvert(Convert),
+    Not,
+    IsNull,
+    /// The result's type, or `None` for a double.
+    Negate(Option<Exact>),
+    Abs(Option<Exact>),
+    ListSum(Option<Exact>),
+    ListLength,
+    /// Membership among sorted constants, none of them NULL.
+    In(Vec<Cell>),
+    Field(usize),
+    /// The one member of a JSON object, as text.
+    JsonMember(Members),
+}
+
+impl Unary {
+    #[inline(always)]
+    pub fn apply<'a>(&self, datum: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
+        match (self, datum) {
+            (Unary::Convert(convert), _) => convert.apply(datum, arena),
+            (_, Datum::Error(_)) => datum,
+            (Unary::IsNull, _) => Datum::Bool(datum.is_null()),
+            (_, Datum::Null) => datum,
+            (Unary::Field(index), _) => datum.items().nth(*index).unwrap_or(Datum::Null),
+            (Unary::Not, _) => Datum::Bool(!datum.is_true()),
+            _ => self.apply_slowly(datum, arena),
+        }
+    }
+
+    fn apply_slowly<'a>(&self, datum: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
+        match (self, datum) {
+            (Unary::TryConvert(convert), _) => {
+                Some(convert.apply(datum, arena)).filter(|value| !value.is_error()).unwrap_or(Datum::Null)
+            }
+            (Unary::Negate(Some(to)), _) => to.fit(datum.as_exact().and_then(i128::checked_neg), arena),
+            (Unary::Abs(Some(to)), _) => to.fit(datum.as_exact().and_then(i128::checked_abs), arena),
+            (Unary::Negate(None), Datum::Float(value)) => Datum::Float(-value),
+            (Unary::Abs(None), Datum::Float(value)) => Datum::Float(value.abs()),
+            (Unary::ListSum(Some(to)), _) => {
+                let mut numbers = datum.items().filter_map(Datum::as_exact);
+                numbers.next().map_or(Datum::Null, |first| to.fit(numbers.try_fold(first, i128::checked_add), arena))
+            }
+            (Unary::ListSum(None), _) => {
+                let numbers =
+                    datum.items().filter_map(|item| if let Datum::Float(value) = item { Some(value) } else { None });
+                numbers.reduce(|sum, value| sum + value).map_or(Datum::Null, Datum::Float)
+            }
+            (Unary::ListLength, _) => Datum::Int(datum.items().count() as i64),
+            (Unary::In(values), _) if values.len() <= 8 => Datum::Bool(values.iter().any(|value| value.get() == datum)),
+            (Unary::In(values), _) => Datum::Bool(values.binary_search_by(|value| value.get().cmp(&datum)).is_ok()),
+            (Unary::JsonMember(member), Datum::Text(text)) if !text.is_empty() => {
+                let mut value = [Datum::Null];
+                member.read(text, &mut value, arena).map_or_else(|malformed| arena.error(malformed), |()| value[0])
+            }
+            _ => Datum::Null,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The fold: one aggregate's state and its next event give its next state, or nothing changes.
+
+use arrow::datatypes::FieldRef;
+
+use crate::expr::Scope;
+use crate::{Arena, Cell, Datum, Expr};
+
+/// The columns of an aggregate's state.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub fields: Vec<FieldRef>,
+    /// The state before any event. A column that does not start as NULL may never become NULL.
+    pub initial: Vec<Cell>,
+}
+
+/// What one type of event does. Its expressions read the state and the event's inputs.
+#[derive(Clone, Debug, Default)]
+pub struct Rule {
+    /// The condition, and its text for the reject.
+    pub require: Option<(Expr, String)>,
+    pub delete: Option<Expr>,
+    pub sets: Vec<(usize, Expr)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Kept,
+    Deleted,
+}
+
+/// Applies rules. It holds new values back until all are known to be sound.
+#[derive(Default)]
+pub struct Folder {
+    staged: Vec<Cell>,
+}
+
+impl Folder {
+    /// Folds one event into `cells`. On an error, which makes the event poison, they are untouched.
+    #[inline]
+    pub fn apply(
+        &mut self,
+        state: &State,
+        rule: &Rule,
+        inputs: &[Datum],
+        cells: &mut [Cell],
+        arena: &Arena,
+    ) -> Result<Outcome, String> {
+        let scope = Scope { columns: inputs, state: cells, variables: &[], arena };
+        if let Some((condition, text)) = &rule.require {
+            match condition.evaluate(&scope) {
+                Datum::Bool(true) => {}
+                Datum::Error(message) => return Err(format!("require: {message}")),
+                _ => return Err(format!("require does not hold: {text}")),
+            }
+        }
+        match rule.delete.as_ref().map(|condition| condition.evaluate(&scope)) {
+            Some(Datum::Error(message)) => return Err(format!("delete: {message}")),
+            Some(Datum::Bool(true)) => {
+                cells.clone_from_slice(&state.initial);
+                return Ok(Outcome::Deleted);
+            }
+            _ => {}
+        }
+        self.staged.clear();
+        for (column, value) in &rule.sets {
+            let failure = |message| Err(format!("set.{}: {message}", state.fields[*column].name()));
+            match value.evaluate(&scope) {
+                Datum::Error(message) => return failure(message),
+                Datum::Null if !matches!(state.initial[*column], Cell::Null) => {
+                    return failure("the result is NULL, and a column with a default may not be");
+                }
+                value => self.staged.push(Cell::new(value)),
+            }
+        }
+        for ((column, _), value) in rule.sets.iter().zip(&mut self.staged) {
+            std::mem::swap(&mut cells[*column], value);
+        }
+        Ok(Outcome::Kept)
+    }
+}

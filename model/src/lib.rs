@@ -1,0 +1,24 @@
+//! What every other crate computes with: values, types, compiled expressions and the fold.
+//! Nothing here does I/O or knows about dataflow.
+
+pub mod arena;
+pub mod cell;
+pub mod columns;
+pub mod convert;
+pub mod datum;
+pub mod exact;
+pub mod expr;
+pub mod fold;
+pub mod guard;
+pub mod json;
+pub mod limits;
+pub mod records;
+pub mod render;
+pub mod row;
+pub mod types;
+
+pub use arena::Arena;
+pub use cell::Cell;
+pub use datum::Datum;
+pub use expr::{Expr, Op};
+pub use row::Row;

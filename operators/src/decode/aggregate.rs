@@ -1,0 +1,148 @@
+//! Sorts one aggregate's records by their rule, and packs the decoded deliveries for their workers.
+
+use foldline_model::Datum;
+use foldline_model::expr::Frame;
+use foldline_model::render::excerpt;
+use foldline_plan::aggregate::Aggregate;
+use foldline_plan::binding::Payload;
+use foldline_plan::source::{Source, envelope::*};
+use hashbrown::HashMap;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::Batch;
+use super::event::EventDecoder;
+use crate::parcel::{Deliveries, Head, owner};
+
+pub(super) struct AggregateDecoder {
+    pub index: usize,
+    /// For each column of the aggregate's envelope, the source's column of that name.
+    envelope: Vec<Option<usize>>,
+    by_type: HashMap<Box<[u8]>, usize>,
+    catch_all: Option<usize>,
+    events: Vec<EventDecoder>,
+}
+
+/// Records of one rule and one schema, which are decoded together.
+struct Group {
+    event: usize,
+    schema: i64,
+    rows: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    /// A group, and a position in it.
+    In(u32, u32),
+    Poison(Datum<'a>),
+}
+
+impl AggregateDecoder {
+    pub fn new(index: usize, aggregate: &Aggregate, source: &Source, payload: &Payload) -> Self {
+        let named = aggregate
+            .events
+            .iter()
+            .enumerate()
+            .filter_map(|(index, event)| Some((event.name.as_ref()?.as_bytes().into(), index)));
+        AggregateDecoder {
+            index,
+            envelope: aggregate
+                .envelope
+                .iter()
+                .map(|field| source.envelope.iter().position(|column| column.field == *field))
+                .collect(),
+            by_type: named.collect(),
+            catch_all: aggregate.events.iter().position(|event| event.name.is_none()),
+            events: aggregate.events.iter().map(|event| EventDecoder::new(event, payload)).collect(),
+        }
+    }
+
+    pub fn envelope<'a>(&self, batch: &Batch<'a>) -> Frame<'a> {
+        let columns = self.envelope.iter().map(|column| column.map_or(batch.nulls, |column| batch.envelope[column]));
+        Frame::new(columns.collect(), batch.frame.rows, batch.frame.arena)
+    }
+
+    fn group<'a>(&self, aggregate: &Aggregate, envelope: &Frame<'a>, rows: &[u32]) -> (Vec<Group>, Vec<Place<'a>>) {
+        let (types, schemas, arena) = (envelope.columns[EVENT_TYPE], envelope.columns[SCHEMA_VERSION], envelope.arena);
+        let mut groups: Vec<Group> = Vec::new();
+        let mut groups_of_event = vec![Vec::<usize>::new(); aggregate.events.len()];
+        let mut place = |row: u32| {
+            let name = types[row as usize].as_bytes().unwrap_or_default();
+            let Some(event) = self.by_type.get(name).copied().or(self.catch_all) else {
+                return Place::Poison(
+                    arena.error(format_args!("there is no rule for the event type {}", excerpt(name))),
+                );
+            };
+            let schema = match (schemas[row as usize], aggregate.events[event].schema) {
+                (Datum::Int(schema), Some(current)) if (1..=current).contains(&schema) => schema,
+                (Datum::Int(schema), Some(current)) => {
+                    return Place::Poison(
+                        arena.error(format_args!("schema_version is {schema}, and the rule knows 1 to {current}")),
+                    );
+                }
+                _ => 1,
+            };
+            let known = &mut groups_of_event[event];
+            let group = known.iter().copied().find(|&group| groups[group].schema == schema).unwrap_or_else(|| {
+                known.push(groups.len());
+                groups.push(Group { event, schema, rows: Vec::new() });
+                groups.len() - 1
+            });
+            groups[group].rows.push(row);
+            Place::In(group as u32, groups[group].rows.len() as u32 - 1)
+        };
+        let places = rows.iter().map(|&row| place(row)).collect();
+        (groups, places)
+    }
+
+    /// Each worker's share of `rows`, in their order.
+    pub fn decode<'a>(
+        &'a self,
+        aggregate: &'a Aggregate,
+        batch: &Batch<'a>,
+        envelope: &Frame<'a>,
+        rows: &[u32],
+        workers: usize,
+    ) -> Vec<Deliveries> {
+        let (groups, places) = self.group(aggregate, envelope, rows);
+        let decode = |group: &Group| {
+            self.events[group.event].decode(&aggregate.events[group.event], group.schema, batch, envelope, &group.rows)
+        };
+        let decoded: Vec<_> = groups.iter().map(decode).collect();
+
+        let expected = rows.len() / workers * 9 / 8 + 8;
+        let share = |_| Deliveries {
+            aggregate: self.index,
+            heads: Vec::with_capacity(expected),
+            bodies: Vec::with_capacity(expected * 96),
+        };
+        let mut shares: Vec<_> = (0..workers).map(share).collect();
+        let [keys, versions, ids] = [AGGREGATE_ID, VERSION, EVENT_ID].map(|column| envelope.columns[column]);
+        for (&row, place) in rows.iter().zip(places) {
+            let at = row as usize;
+            let key_hash = xxh3_64(keys[at].as_bytes().unwrap_or_default());
+            let id = ids[at].as_bytes().filter(|id| !id.is_empty());
+            let version = if let Datum::Int(version) = versions[at] { version } else { 0 };
+            let Deliveries { heads, bodies, .. } = &mut shares[owner(key_hash, workers)];
+            keys[at].pack(bodies);
+            id.map_or(Datum::Null, Datum::Text).pack(bodies);
+
+            let sound = match place {
+                Place::In(group, index) => decoded[group as usize]
+                    .pack(index as usize, bodies)
+                    .map(|hash| (groups[group as usize].event as u32, hash)),
+                Place::Poison(why) => Err(why),
+            };
+            let (event, fields_hash) = sound.unwrap_or_else(|why| {
+                why.pack(bodies);
+                (Head::POISON, xxh3_64(&batch.identity(at)))
+            });
+            let id_hash = match id {
+                Some(id) => xxh3_64_with_seed(id, key_hash),
+                None => xxh3_64_with_seed([fields_hash, version as u64].map(u64::to_le_bytes).as_flattened(), key_hash),
+            };
+            let content_hash = if id.is_some() { fields_hash ^ id_hash } else { fields_hash };
+            heads.push(Head { key_hash, id_hash, content_hash, version, end: bodies.len(), row, event });
+        }
+        shares
+    }
+}

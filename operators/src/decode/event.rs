@@ -1,0 +1,143 @@
+//! Decodes the payloads of one type of event: reads the fields, upcasts them, and checks them.
+
+use arrow::datatypes::{DataType, Field};
+use foldline_model::expr::Frame;
+use foldline_model::json::Members;
+use foldline_model::limits::RECORD_BYTES;
+use foldline_model::{Datum, Expr};
+use foldline_plan::aggregate::Event;
+use foldline_plan::binding::Payload;
+use foldline_plan::source::envelope::EVENT_TYPE;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::Batch;
+
+pub(super) enum EventDecoder {
+    /// What to read of a payload of the current schema, and of an older one.
+    Json { current: Members, older: Members },
+    /// Each field that is read, over the record's columns.
+    Fields(Vec<Expr>),
+}
+
+/// Payloads of one rule and one schema, decoded.
+pub(super) struct Decoded<'a> {
+    /// For a sound payload the hash of its type and fields; else an error that says why it is poison.
+    verdicts: Vec<Result<u64, Datum<'a>>>,
+    carried: Vec<&'a [Datum<'a>]>,
+}
+
+impl<'a> Decoded<'a> {
+    /// Packs what the fold needs of one event.
+    #[inline]
+    pub fn pack(&self, index: usize, out: &mut Vec<u8>) -> Result<u64, Datum<'a>> {
+        self.verdicts[index].inspect(|_| self.carried.iter().for_each(|column| column[index].pack(out)))
+    }
+}
+
+impl EventDecoder {
+    pub fn new(event: &Event, payload: &Payload) -> Self {
+        let members =
+            |count: usize| Members::of(&event.read[..count]).expect("every declarable type can be read from JSON");
+        match payload {
+            Payload::Json(_) => {
+                EventDecoder::Json { current: members(event.fields.len()), older: members(event.read.len()) }
+            }
+            Payload::Fields(values) => {
+                EventDecoder::Fields(event.read.iter().map(|field| Payload::field(values, field)).collect())
+            }
+        }
+    }
+
+    pub fn decode<'a>(
+        &'a self,
+        event: &'a Event,
+        schema: i64,
+        batch: &Batch<'a>,
+        envelope: &Frame<'a>,
+        rows: &[u32],
+    ) -> Decoded<'a> {
+        let arena = envelope.arena;
+        let upcasts = &event.upcasts[event.upcasts.partition_point(|upcast| upcast.from < schema)..];
+        let width = if upcasts.is_empty() { event.fields.len() } else { event.read.len() };
+        let mut verdicts = vec![Ok(0); rows.len()];
+
+        let first = envelope.columns.len();
+        let mut frame = envelope.clone();
+        frame.columns.resize(first + event.read.len(), batch.nulls);
+        let is_envelope = |expr: &&Expr| expr.columns().iter().any(|&column| column < first);
+        let mut frame = frame.select(rows, event.batch_exprs().filter(is_envelope));
+        frame.columns.truncate(first);
+        match self {
+            EventDecoder::Fields(fields) => {
+                frame.columns.extend(batch.frame.select(rows, &fields[..width]).evaluate(&fields[..width]))
+            }
+            EventDecoder::Json { current, older } => {
+                let members = if upcasts.is_empty() { current } else { older };
+                let mut columns: Vec<_> = (0..width).map(|_| arena.repeat(Datum::Null, rows.len())).collect();
+                let mut values = vec![Datum::Null; width];
+                for (index, &row) in rows.iter().enumerate() {
+                    match batch.payload[0][row as usize] {
+                        Datum::Text(text) if text.len() > RECORD_BYTES => {
+                            verdicts[index] = Err(arena
+                                .error(format_args!("payload: larger than the limit of {} MiB", RECORD_BYTES >> 20)));
+                        }
+                        Datum::Text(text @ [_, ..]) => match members.read(text, &mut values, arena) {
+                            Ok(()) => {
+                                columns.iter_mut().zip(&values).for_each(|(column, value)| column[index] = *value)
+                            }
+                            Err(malformed) => verdicts[index] = Err(arena.error(format_args!("payload: {malformed}"))),
+                        },
+                        Datum::Error(message) => verdicts[index] = Err(arena.error(format_args!("payload: {message}"))),
+                        _ => {}
+                    }
+                }
+                frame.columns.extend(columns.into_iter().map(|column| &*column));
+            }
+        }
+
+        for upcast in upcasts {
+            let values: Vec<_> = upcast.assignments.iter().map(|(_, value)| value.evaluate_batch(&frame)).collect();
+            upcast.assignments.iter().zip(values).for_each(|((slot, _), value)| frame.columns[first + slot] = value);
+        }
+
+        let type_hash = event.name.as_ref().map(|name| xxh3_64(name.as_bytes()));
+        let mut packed = Vec::with_capacity(256);
+        for (index, verdict) in verdicts.iter_mut().enumerate().filter(|(_, verdict)| verdict.is_ok()) {
+            packed.clear();
+            let checked = event.fields.iter().zip(&frame.columns[first..]).try_for_each(|(field, column)| {
+                let value = column[index];
+                value.pack(&mut packed);
+                match value {
+                    Datum::Error(message) => Err(arena.error(format_args!("payload.{}: {message}", field.name()))),
+                    Datum::Null | Datum::Nested(_) => missing(value, field)
+                        .map_or(Ok(()), |path| Err(arena.error(format_args!("payload.{path} is missing")))),
+                    _ => Ok(()),
+                }
+            });
+            let seed = type_hash.unwrap_or_else(|| {
+                xxh3_64(envelope.columns[EVENT_TYPE][rows[index] as usize].as_bytes().unwrap_or_default())
+            });
+            *verdict = checked.map(|()| xxh3_64_with_seed(&packed, seed));
+        }
+        Decoded { verdicts, carried: frame.evaluate(&event.carried) }
+    }
+}
+
+/// The path to a required part of `value` that is NULL.
+fn missing(value: Datum, field: &Field) -> Option<String> {
+    match value {
+        Datum::Null if !field.is_nullable() => Some(field.name().clone()),
+        Datum::Nested(_) => missing_inside(value, field.data_type()).map(|path| format!("{}.{path}", field.name())),
+        _ => None,
+    }
+}
+
+fn missing_inside(value: Datum, data_type: &DataType) -> Option<String> {
+    match data_type {
+        DataType::Struct(fields) => value.items().zip(fields).find_map(|(part, field)| missing(part, field)),
+        DataType::List(item) if item.data_type().is_nested() => {
+            value.items().find_map(|part| missing_inside(part, item.data_type()))
+        }
+        _ => None,
+    }
+}

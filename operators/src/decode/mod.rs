@@ -1,0 +1,194 @@
+//! Turns records into deliveries, a batch at a time, and addresses each to the worker that owns it.
+//!
+//! Everything that does not need an aggregate's state is done here, before the exchange.
+
+mod aggregate;
+mod event;
+mod reference;
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use foldline_model::expr::Frame;
+use foldline_model::records::{Flaw, Records};
+use foldline_model::{Arena, Datum, columns};
+use foldline_plan::Plan;
+use foldline_plan::binding::{Binding, Payload};
+use foldline_plan::mistake::Problem;
+use foldline_plan::source::{Source, envelope::*};
+use xxhash_rust::xxh3::xxh3_128;
+
+use self::aggregate::AggregateDecoder;
+pub use self::reference::ReferenceDecoder;
+use crate::findings::{self, Reason, optional};
+use crate::parcel::{Contents, owner};
+
+/// One pass over a source. There are several only where aggregates list their sources in conflicting orders.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pass {
+    pub source: usize,
+    pub aggregates: Vec<usize>,
+    /// The first pass accounts for the records that reach no aggregate.
+    pub is_first: bool,
+}
+
+/// Decodes the records of one source that have one schema.
+pub struct Decoder {
+    plan: Arc<Plan>,
+    pass: Pass,
+    binding: Binding,
+    aggregates: Vec<AggregateDecoder>,
+    arena: Arena,
+}
+
+/// A batch as columns.
+struct Batch<'a> {
+    records: &'a Records,
+    /// The columns that the binding reads.
+    frame: Frame<'a>,
+    /// The source's envelope.
+    envelope: Vec<&'a [Datum<'a>]>,
+    /// JSON text, or the named values that stand in for it.
+    payload: Vec<&'a [Datum<'a>]>,
+    nulls: &'a [Datum<'a>],
+}
+
+impl Batch<'_> {
+    /// Bytes that a repeat of the record shares, for when its fields cannot be decoded.
+    fn identity(&self, row: usize) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.envelope[..=SCHEMA_VERSION].iter().chain(&self.payload).for_each(|column| column[row].pack(&mut bytes));
+        bytes
+    }
+
+    fn stray(
+        &self,
+        row: usize,
+        reason: Reason,
+        detail: &str,
+        aggregate: Option<&str>,
+        has_envelope: bool,
+    ) -> (u128, foldline_model::Row) {
+        let evidence = self.records.evidence(row, self.frame.arena);
+        let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
+        optional(aggregate).pack(&mut identity);
+        let known =
+            |column: usize| Some(self.envelope[column][row]).filter(|value| !value.is_error()).unwrap_or(Datum::Null);
+        let subject = [optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
+        (xxh3_128(&identity), findings::reject(reason, detail, subject, &evidence))
+    }
+
+    /// Why the record's envelope cannot be used, if it cannot.
+    #[inline]
+    fn envelope_fault(&self, source: &Source, row: usize) -> Option<String> {
+        for column in AGGREGATE_ID..=OCCURRED_AT {
+            let may_lack = matches!(column, EVENT_ID | OCCURRED_AT) || (column == VERSION && source.by_arrival);
+            let name = || source.envelope[column].field.name();
+            match self.envelope[column][row] {
+                Datum::Error(message) => return Some(format!("{}: {message}", name())),
+                Datum::Null | Datum::Text([]) if !may_lack => return Some(format!("{} is missing", name())),
+                _ => {}
+            }
+        }
+        None
+    }
+}
+
+impl Decoder {
+    pub fn new(plan: Arc<Plan>, pass: Pass, schema: &Schema) -> Result<Decoder, Problem> {
+        let source = &plan.sources[pass.source];
+        let binding = source.bind(schema)?;
+        let readers =
+            plan.aggregates.iter().enumerate().filter(|(_, aggregate)| aggregate.sources.contains(&pass.source));
+        let aggregates = readers
+            .map(|(index, aggregate)| AggregateDecoder::new(index, aggregate, source, &binding.payload))
+            .collect();
+        Ok(Decoder { plan, pass, binding, aggregates, arena: Arena::default() })
+    }
+
+    /// What each of `workers` gets of the records.
+    pub fn decode(&mut self, records: Records, workers: usize) -> Vec<Contents> {
+        self.arena.reset();
+        let (records, arena, source) = (Arc::new(records), &self.arena, &self.plan.sources[self.pass.source]);
+        let (arrays, rows) = (self.binding.leaves.arrays(&records.batch), records.batch.num_rows());
+        let frame = Frame::new(arrays.iter().map(|array| columns::read(array, 0..rows, arena)).collect(), rows, arena);
+        let nulls = &*arena.repeat(Datum::Null, rows);
+        let envelope = self.binding.envelope.iter();
+        let batch = Batch {
+            records: &records,
+            envelope: envelope
+                .map(|value| if value.as_literal() == Some(Datum::Null) { nulls } else { value.evaluate_batch(&frame) })
+                .collect(),
+            payload: match &self.binding.payload {
+                Payload::Json(text) => vec![text.evaluate_batch(&frame)],
+                Payload::Fields(values) => values.iter().map(|(_, (value, _))| value.evaluate_batch(&frame)).collect(),
+            },
+            frame,
+            nulls,
+        };
+
+        let only =
+            if let [only] = &self.aggregates[..] { Some(self.plan.aggregates[only.index].name.as_str()) } else { None };
+        let kept = self.binding.filter.as_ref().map(|filter| filter.evaluate_batch(&batch.frame));
+        let (mut readable, mut strays, mut skipped) = (Vec::with_capacity(rows), Vec::new(), 0);
+        let mut flaws = records.flaws.iter().peekable();
+        for row in 0..rows {
+            let flaw = flaws.next_if(|(flawed, _)| *flawed as usize == row).map(|(_, flaw)| flaw);
+            let fault = match (flaw, kept.map(|kept| kept[row])) {
+                (Some(Flaw::Unreadable(detail)), _) => Some(detail.clone()),
+                (None, Some(Datum::Error(message))) => Some(format!("filter: {message}")),
+                (None, None | Some(Datum::Bool(true))) => batch.envelope_fault(source, row),
+                _ => {
+                    skipped += 1;
+                    continue;
+                }
+            };
+            match (fault, batch.envelope[VERSION][row]) {
+                (Some(detail), _) => strays.push(batch.stray(row, Reason::Unreadable, &detail, only, false)),
+                (None, Datum::Int(version)) if version < source.first_version => {
+                    let detail =
+                        format!("version {version} is below the source's first_version, {}", source.first_version);
+                    strays.push(batch.stray(row, Reason::Unreadable, &detail, only, true));
+                }
+                _ => readable.push(row as u32),
+            }
+        }
+
+        let empty = Contents { records: records.clone(), deliveries: Vec::new(), strays: Vec::new(), skipped: 0 };
+        let mut contents = vec![empty; workers];
+        let mut routed = vec![false; rows];
+        for decoder in &self.aggregates {
+            let aggregate = &self.plan.aggregates[decoder.index];
+            let envelope = decoder.envelope(&batch);
+            let conditions = aggregate.condition.as_ref().map(|condition| condition.evaluate_batch(&envelope));
+            let mut taken = readable.clone();
+            taken.retain(|&row| {
+                let verdict = conditions.map_or(Datum::Bool(true), |conditions| conditions[row as usize]);
+                routed[row as usize] |= verdict.is_true() || verdict.is_error();
+                if let Datum::Error(message) = verdict {
+                    strays.push(batch.stray(
+                        row as usize,
+                        Reason::Unreadable,
+                        &format!("where: {message}"),
+                        Some(&aggregate.name),
+                        true,
+                    ));
+                }
+                verdict.is_true()
+            });
+            if self.pass.aggregates.contains(&decoder.index) {
+                let shares = decoder.decode(aggregate, &batch, &envelope, &taken, workers);
+                contents.iter_mut().zip(shares).for_each(|(contents, share)| contents.deliveries.push(share));
+            }
+        }
+        if self.pass.is_first {
+            let unrouted = readable.iter().map(|&row| row as usize).filter(|&row| !routed[row]);
+            strays.extend(
+                unrouted.map(|row| batch.stray(row, Reason::Unrouted, "no aggregate's `where` takes it", None, true)),
+            );
+            strays.into_iter().for_each(|stray| contents[owner(stray.0 as u64, workers)].strays.push(stray));
+            contents[0].skipped = skipped;
+        }
+        contents
+    }
+}

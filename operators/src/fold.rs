@@ -1,0 +1,131 @@
+//! The keyed operator: puts parcels back in source order, and sequences and folds their deliveries.
+//!
+//! Its outputs are complete for a tick once the input's frontier has passed it. Chunk numbers and
+//! ticks rise together, so by then every chunk of that tick has been folded.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use differential_dataflow::AsCollection;
+use foldline_model::Arena;
+use foldline_plan::Plan;
+use hashbrown::HashSet;
+use timely::dataflow::Stream;
+use timely::dataflow::channels::pact::Exchange;
+use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
+
+use crate::counts::Counts;
+use crate::parcel::{Contents, Parcel};
+use crate::sequence::{Changes, Context, Sequencer};
+use crate::{Rows, Tick, Update};
+
+pub struct Folded<'scope> {
+    /// One for each of the plan's taps.
+    pub taps: Vec<Rows<'scope>>,
+    pub gaps: Rows<'scope>,
+    pub rejects: Rows<'scope>,
+    /// This worker's, so far.
+    pub counts: Rc<Cell<Counts>>,
+}
+
+struct Worker {
+    plan: Arc<Plan>,
+    sequencers: Vec<Sequencer>,
+    strays: HashSet<u128>,
+    changes: Changes,
+    arena: Arena,
+}
+
+impl Worker {
+    fn fold(&mut self, contents: Contents) {
+        self.arena.reset();
+        for deliveries in &contents.deliveries {
+            let aggregate = &self.plan.aggregates[deliveries.aggregate];
+            let context = &mut Context { aggregate, arena: &self.arena, changes: &mut self.changes };
+            self.sequencers[deliveries.aggregate].deliver(deliveries, &contents.records, context);
+        }
+        self.changes.counts.deliveries += contents.skipped + contents.strays.len() as u64;
+        self.changes.counts.skipped += contents.skipped;
+        for (identity, reject) in contents.strays {
+            if self.strays.insert(identity) {
+                self.changes.counts.rejected += 1;
+                self.changes.reject(reject, 1);
+            } else {
+                self.changes.counts.duplicates += 1;
+            }
+        }
+    }
+
+    /// Closes the open tick if `tick` is later. `None` is the end of the input.
+    fn advance(&mut self, tick: Option<Tick>) {
+        if tick.is_some_and(|tick| tick <= self.changes.tick) {
+            return;
+        }
+        for (sequencer, aggregate) in self.sequencers.iter_mut().zip(&self.plan.aggregates) {
+            if tick.is_none() {
+                sequencer.end_of_input();
+            }
+            sequencer.close_tick(&mut Context { aggregate, arena: &self.arena, changes: &mut self.changes });
+        }
+        match tick {
+            Some(tick) => self.changes.tick = tick,
+            None => self.sequencers.clear(),
+        }
+    }
+}
+
+pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>) -> Folded<'scope> {
+    let mut builder = OperatorBuilder::new("Fold".into(), parcels.scope());
+    let mut input = builder.new_input(parcels, Exchange::new(|parcel: &Parcel| parcel.worker as u64));
+    let mut worker = Worker {
+        plan: plan.clone(),
+        sequencers: (0..plan.aggregates.len()).map(|index| Sequencer::new(plan, index)).collect(),
+        strays: HashSet::new(),
+        changes: Changes::new(plan.taps.len()),
+        arena: Arena::default(),
+    };
+    let (mut outputs, streams): (Vec<_>, Vec<_>) =
+        worker.changes.ports.iter().map(|_| builder.new_output::<Vec<Update>>()).unzip();
+    let counts = Rc::new(Cell::new(Counts::default()));
+    let shared_counts = counts.clone();
+
+    builder.build(move |mut capabilities| {
+        let (mut waiting, mut next_chunk) = (BTreeMap::<u64, VecDeque<Parcel>>::new(), 0);
+        move |frontiers| {
+            input.for_each(|_, parcels| {
+                parcels.drain(..).for_each(|parcel| waiting.entry(parcel.chunk).or_default().push_back(parcel))
+            });
+            while let Some(parcel) = waiting.get_mut(&next_chunk).and_then(VecDeque::pop_front) {
+                worker.advance(Some(parcel.tick));
+                match parcel.contents {
+                    Some(contents) => worker.fold(contents),
+                    None => {
+                        waiting.remove(&next_chunk);
+                        next_chunk += 1;
+                    }
+                }
+            }
+            let frontier = frontiers[0].frontier().first().copied();
+            worker.advance(frontier);
+            shared_counts.set(worker.changes.counts);
+
+            for ((messages, output), capability) in
+                worker.changes.ports.iter_mut().zip(&mut outputs).zip(&mut capabilities)
+            {
+                let mut session = output.activate();
+                messages.drain(..).for_each(|mut message| session.give(&*capability, &mut message));
+                drop(session);
+                capability.downgrade(&worker.changes.tick);
+            }
+            if frontier.is_none() {
+                capabilities.clear();
+            }
+        }
+    });
+
+    let mut taps: Vec<_> = streams.into_iter().map(AsCollection::as_collection).collect();
+    let (rejects, gaps) = (taps.swap_remove(plan.taps.len() + 1), taps.swap_remove(plan.taps.len()));
+    Folded { taps, gaps, rejects, counts }
+}

@@ -1,0 +1,291 @@
+//! Orders, deduplicates and folds the deliveries of one kind of aggregate on one worker.
+//!
+//! Invariants:
+//! - Deliveries come in source order, so every verdict is the same for any number of workers.
+//! - Nothing is parked at or below an aggregate's `next`.
+//! - The work for one delivery does not grow with the length of its aggregate's history.
+//! - In each tick an aggregate retracts at most one state row and inserts at most one.
+
+mod backlog;
+mod changes;
+mod index;
+
+use foldline_model::expr::Scope;
+use foldline_model::fold::{Folder, Outcome};
+use foldline_model::records::{Evidence, Records};
+use foldline_model::row::Unpack;
+use foldline_model::{Arena, Cell, Datum, Expr, Row};
+use foldline_plan::Plan;
+use foldline_plan::aggregate::Aggregate;
+use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
+use smallvec::SmallVec;
+
+use self::backlog::{Backlog, Parked};
+pub(crate) use self::changes::Changes;
+use self::index::{Entry, Index, prefetch};
+use crate::findings::{self, Reason};
+use crate::parcel::{Deliveries, Head};
+
+/// How many deliveries ahead the indexes are prefetched; the slots they lead to, half as many.
+const LOOK_AHEAD: usize = 16;
+
+/// One aggregate, in one cache line. Its state lies beside those of the others.
+#[repr(align(64))]
+struct Slot {
+    /// The aggregate id, packed.
+    key: Row,
+    /// The version that it waits for.
+    next: i64,
+    backlog: Option<Box<Backlog>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Marks {
+    has_row: bool,
+    /// Whether its rows have been retracted in this tick.
+    is_touched: bool,
+}
+
+/// The aggregates of one kind that one worker owns.
+#[derive(Default)]
+pub(crate) struct Sequencer {
+    by_key: Index,
+    /// The id of each applied event, with a check of its version and content.
+    inbox: Index,
+    slots: Vec<Slot>,
+    marks: Vec<Marks>,
+    cells: Vec<Cell>,
+    touched: Vec<u32>,
+    /// The taps of the state table, with their columns.
+    taps: Vec<(usize, Vec<Expr>)>,
+    arrivals: u64,
+    folder: Folder,
+}
+
+pub(crate) struct Context<'a> {
+    pub aggregate: &'a Aggregate,
+    pub arena: &'a Arena,
+    pub changes: &'a mut Changes,
+}
+
+impl Sequencer {
+    pub fn new(plan: &Plan, index: usize) -> Sequencer {
+        let taps = plan.taps.iter().enumerate().filter_map(|(tap, kind)| match kind {
+            Tap::State { aggregate, columns } if *aggregate == index => Some((tap, columns.clone())),
+            _ => None,
+        });
+        Sequencer { taps: taps.collect(), ..Sequencer::default() }
+    }
+
+    pub fn deliver(&mut self, deliveries: &Deliveries, records: &Records, context: &mut Context) {
+        let Deliveries { heads, bodies, .. } = deliveries;
+        let (arena, width, mut start) = (context.arena, context.aggregate.state.initial.len(), 0);
+        context.changes.counts.deliveries += heads.len() as u64;
+        for (position, head) in heads.iter().enumerate() {
+            if let Some(later) = heads.get(position + LOOK_AHEAD) {
+                self.by_key.prefetch(later.key_hash);
+                self.inbox.prefetch(later.id_hash);
+            }
+            if let Some(Ok(entry)) =
+                heads.get(position + LOOK_AHEAD / 2).map(|soon| self.by_key.find(soon.key_hash, |_| true))
+            {
+                let state = self.cells.as_ptr().wrapping_add(entry.slot() * width);
+                prefetch(self.slots.as_ptr().wrapping_add(entry.slot()));
+                prefetch(state);
+                prefetch(state.wrapping_add(width.saturating_sub(1)));
+            }
+
+            let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
+            let slot = self.slot_of(head, body, context.aggregate);
+            let mut head = *head;
+            if context.aggregate.by_arrival && !self.number(slot, &mut head, body) {
+                context.changes.counts.duplicates += 1;
+                continue;
+            }
+            self.judge(slot, &head, body, || records.evidence(head.row as usize, arena), context);
+            if self.slots[slot].backlog.is_some() {
+                self.release(slot, context);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn slot_of(&mut self, head: &Head, body: &[u8], aggregate: &Aggregate) -> usize {
+        // A packed text starts with its length, so only the same key is a prefix of the body.
+        let found = self.by_key.find(head.key_hash, |entry| body.starts_with(&self.slots[entry.slot()].key));
+        found.map(Entry::slot).unwrap_or_else(|vacancy| {
+            let mut rest = Unpack::new(body);
+            rest.next();
+            let key = Row::new(&body[..body.len() - rest.rest().len()]);
+            self.by_key.insert(vacancy, Entry::new(head.key_hash, self.slots.len(), 0));
+            self.slots.push(Slot { key, next: aggregate.first_version, backlog: None });
+            self.marks.push(Marks::default());
+            self.cells.extend_from_slice(&aggregate.state.initial);
+            self.slots.len() - 1
+        })
+    }
+
+    /// Gives a delivery without a version the next number, unless its id has been seen.
+    fn number(&mut self, slot: usize, head: &mut Head, body: &[u8]) -> bool {
+        if Unpack::new(body).nth(1).is_some_and(|id| !id.is_null()) {
+            let Err(vacancy) = self.inbox.find(head.id_hash, |entry| entry.slot() == slot) else { return false };
+            self.inbox.insert(vacancy, Entry::new(head.id_hash, slot, 0));
+        }
+        let Slot { next, backlog, .. } = &self.slots[slot];
+        head.version =
+            backlog.as_ref().and_then(|backlog| backlog.highest()).map_or(*next, |highest| (highest + 1).max(*next));
+        true
+    }
+
+    /// Decides one delivery. The first test that matches is the verdict.
+    #[inline(always)]
+    fn judge(
+        &mut self,
+        slot: usize,
+        head: &Head,
+        body: &[u8],
+        evidence: impl FnOnce() -> Evidence,
+        context: &mut Context,
+    ) {
+        let Slot { next, ref backlog, .. } = self.slots[slot];
+        let check = ((head.content_hash ^ (head.version as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 32) as u32;
+        let seen = (!context.aggregate.by_arrival).then(|| self.inbox.find(head.id_hash, |entry| entry.slot() == slot));
+        let was_applied = head.version < next
+            && head.event != Head::POISON
+            && matches!(seen, Some(Ok(entry)) if entry.check == check);
+        if was_applied || backlog.as_ref().is_some_and(|backlog| backlog.knows(head)) {
+            context.changes.counts.duplicates += 1;
+            return;
+        }
+
+        self.touch(slot, context);
+        let (reason, detail) = if head.event == Head::POISON {
+            (Reason::Poison, Unpack::new(body).last().and_then(Datum::as_error).unwrap_or_default().into())
+        } else if head.version < next {
+            (Reason::Fork, format!("another event took version {} first", head.version))
+        } else if head.version > next {
+            context.changes.counts.parked += 1;
+            self.arrivals += 1;
+            let parked = Parked { arrival: self.arrivals, head: *head, body: body.into(), evidence: evidence() };
+            return self.slots[slot].backlog.get_or_insert_default().park(parked);
+        } else if let Some(Ok(_)) = seen {
+            self.slots[slot].next = next.saturating_add(1);
+            (Reason::RepeatedId, "the aggregate applied this event id at an earlier version".into())
+        } else {
+            match self.apply(slot, head, body, context) {
+                Err(detail) => (Reason::Poison, detail),
+                Ok(()) => {
+                    if let Some(Err(vacancy)) = seen {
+                        self.inbox.insert(vacancy, Entry::new(head.id_hash, slot, check));
+                    }
+                    return;
+                }
+            }
+        };
+        let mut ids = Unpack::new(body).chain(std::iter::repeat(Datum::Null));
+        let [key, id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
+        let subject = [Datum::text(&context.aggregate.name), key, Datum::Int(head.version), id];
+        self.reject(slot, head, reason, findings::reject(reason, &detail, subject, &evidence()), context.changes);
+    }
+
+    #[inline(always)]
+    fn apply(&mut self, slot: usize, head: &Head, body: &[u8], context: &mut Context) -> Result<(), String> {
+        let (state, event, arena) =
+            (&context.aggregate.state, &context.aggregate.events[head.event as usize], context.arena);
+        let mut inputs = SmallVec::<[Datum; KNOWN_TO_FOLD + 9]>::new();
+        for value in Unpack::new(body) {
+            inputs.push(value);
+            if inputs.len() == 1 {
+                inputs.push(Datum::Int(head.version));
+            }
+        }
+        let cells = &mut self.cells[slot * state.initial.len()..][..state.initial.len()];
+        self.marks[slot].has_row = self.folder.apply(state, &event.rule, &inputs, cells, arena)? == Outcome::Kept;
+        self.slots[slot].next = head.version.saturating_add(1);
+        context.changes.counts.applied += 1;
+        for (tap, columns) in &event.taps {
+            context.changes.tap(*tap, columns, &Scope { columns: &inputs, state: cells, variables: &[], arena }, 1);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn reject(&mut self, slot: usize, head: &Head, reason: Reason, row: Row, changes: &mut Changes) {
+        let Slot { next, backlog, .. } = &mut self.slots[slot];
+        let backlog = backlog.get_or_insert_default();
+        backlog.note_reject(head);
+        changes.counts.rejected += 1;
+        match reason {
+            Reason::Poison if head.version < *next => changes.reject(findings::resolved(&row), 1),
+            Reason::Poison => {
+                backlog.note_unresolved(head.version, row.clone());
+                changes.reject(row, 1);
+            }
+            _ => changes.reject(row, 1),
+        }
+    }
+
+    /// Gives parked events their turn for as long as the version advances.
+    fn release(&mut self, slot: usize, context: &mut Context) {
+        while let Slot { next, backlog: Some(backlog), .. } = &mut self.slots[slot] {
+            let rivals = backlog.take_turn(*next);
+            if rivals.is_empty() {
+                if backlog.is_empty() {
+                    self.slots[slot].backlog = None;
+                }
+                return;
+            }
+            for parked in rivals {
+                context.changes.counts.parked -= 1;
+                context.changes.counts.released += 1;
+                let Parked { head, body, evidence, .. } = *parked;
+                self.judge(slot, &head, &body, || evidence, context);
+            }
+        }
+    }
+
+    /// Retracts the aggregate's rows before its first change in a tick.
+    #[inline(always)]
+    fn touch(&mut self, slot: usize, context: &mut Context) {
+        if !self.marks[slot].is_touched {
+            self.marks[slot].is_touched = true;
+            self.touched.push(slot as u32);
+            self.publish(slot, -1, context);
+        }
+    }
+
+    fn publish(&self, slot: usize, copies: isize, context: &mut Context) {
+        let (Slot { key, next, backlog }, width) = (&self.slots[slot], context.aggregate.state.initial.len());
+        if self.marks[slot].has_row {
+            let columns = [key.get(0), Datum::Int(next - 1)];
+            let scope = Scope {
+                columns: &columns,
+                state: &self.cells[slot * width..][..width],
+                variables: &[],
+                arena: context.arena,
+            };
+            self.taps.iter().for_each(|(tap, columns)| context.changes.tap(*tap, columns, &scope, copies));
+        }
+        if let Some(parked) = backlog.as_ref().and_then(|backlog| backlog.gap()) {
+            context.changes.gap(findings::gap(&context.aggregate.name, key.get(0), *next, parked), copies);
+        }
+    }
+
+    /// Inserts the rows of every aggregate that the tick has touched.
+    pub fn close_tick(&mut self, context: &mut Context) {
+        for slot in std::mem::take(&mut self.touched).into_iter().map(|slot| slot as usize) {
+            let Slot { next, backlog, .. } = &mut self.slots[slot];
+            for reject in backlog.iter_mut().flat_map(|backlog| backlog.take_resolved(*next)) {
+                context.changes.reject(findings::resolved(&reject), 1);
+                context.changes.reject(reject, -1);
+            }
+            self.marks[slot].is_touched = false;
+            self.publish(slot, 1, context);
+        }
+    }
+
+    /// Frees what only further deliveries would need.
+    pub fn end_of_input(&mut self) {
+        (self.by_key, self.inbox) = Default::default();
+    }
+}

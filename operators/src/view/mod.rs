@@ -1,0 +1,14 @@
+//! The operators of views. Each takes insertions and retractions, and gives the changes that follow.
+//!
+//! Whatever they emit is a function of their input alone, errors included, so that a later
+//! retraction cancels it.
+
+mod join;
+mod linear;
+mod reduce;
+mod stage;
+mod sums;
+mod top_k;
+
+pub use self::join::join;
+pub use self::stage::{Blame, Stage};

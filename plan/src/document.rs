@@ -1,0 +1,243 @@
+//! Walks the TOML of a pipeline file, and notes each mistake instead of stopping at the first.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::Environment;
+use crate::mistake::{Mistake, Mistakes, Place, Problem};
+
+pub(crate) struct Document<'d> {
+    text: &'d str,
+    folder: PathBuf,
+    environment: Environment<'d>,
+    /// Byte offset, message and hint.
+    mistakes: RefCell<Vec<(usize, String, String)>>,
+}
+
+impl Document<'_> {
+    /// What `read` makes of the file's top table, unless a mistake was noted.
+    pub fn read<T>(
+        text: &str,
+        path: &Path,
+        environment: Environment,
+        read: impl FnOnce(Entry) -> T,
+    ) -> Result<T, Mistakes> {
+        let path_from_root = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        let folder = path_from_root.parent().unwrap_or(Path::new("")).into();
+        let document = Document { text, folder, environment, mistakes: RefCell::default() };
+        let (table, errors) = DeTable::parse_recoverable(text);
+        for error in &errors {
+            let hint = "the file is TOML: put text in quotes, give each key once, and use \"\"\" around several lines";
+            document.note(error.span().map_or(0, |span| span.start), error.message(), hint);
+        }
+        let root = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+        let value =
+            errors.is_empty().then(|| read(Entry { document: &document, name: "", key_offset: 0, value: &root }));
+
+        let mut noted = document.mistakes.into_inner();
+        noted.sort();
+        noted.dedup();
+        let line_starts: Vec<_> =
+            [0].into_iter().chain(text.match_indices('\n').map(|(offset, _)| offset + 1)).collect();
+        let locate = |(offset, message, hint)| {
+            let line = line_starts.partition_point(|&start| start <= offset);
+            let column = text.get(line_starts[line - 1]..offset).map_or(0, |before| before.chars().count()) + 1;
+            Mistake { line, column, message, hint }
+        };
+        value
+            .filter(|_| noted.is_empty())
+            .ok_or_else(|| Mistakes { path: path.into(), list: noted.into_iter().map(locate).collect() })
+    }
+
+    fn note(&self, offset: usize, message: impl Into<String>, hint: impl Into<String>) {
+        self.mistakes.borrow_mut().push((offset, message.into(), hint.into()));
+    }
+
+    /// Replaces `${NAME}` and `${NAME:-default}`. `$${` stands for `${`.
+    fn expand(&self, mut text: &str) -> Result<String, Problem> {
+        let mut expanded = String::new();
+        while let Some((before, rest)) = text.split_once("${") {
+            expanded.push_str(before);
+            if before.ends_with('$') {
+                expanded.push('{');
+                text = rest;
+                continue;
+            }
+            let unclosed =
+                || Problem::new("`${` has no closing `}`", "write ${NAME}, or $${ for the characters themselves");
+            let (reference, after) = rest.split_once('}').ok_or_else(unclosed)?;
+            let (name, default) =
+                reference.split_once(":-").map_or((reference, None), |(name, default)| (name, Some(default)));
+            let value = (self.environment)(name).filter(|value| !value.is_empty() || default.is_none());
+            expanded.push_str(value.as_deref().or(default).ok_or_else(|| {
+                let hint = format!("set it, or give a default as in ${{{name}:-value}}");
+                Problem::new(format!("the environment variable {name} is not set"), hint).near(name)
+            })?);
+            text = after;
+        }
+        Ok(expanded + text)
+    }
+}
+
+/// One key and its value. Each accessor notes a mistake when it returns `None`.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'d> {
+    document: &'d Document<'d>,
+    pub name: &'d str,
+    key_offset: usize,
+    value: &'d Spanned<DeValue<'d>>,
+}
+
+impl<'d> Entry<'d> {
+    pub fn folder(self) -> &'d Path {
+        &self.document.folder
+    }
+
+    /// Notes a mistake at the key.
+    pub fn fail(self, message: impl Into<String>, hint: impl Into<String>) {
+        self.document.note(self.key_offset, message, hint);
+    }
+
+    /// Notes a mistake in the value.
+    pub fn report(self, problem: Problem) {
+        let span = self.value.span();
+        let written = self.document.text.get(span.clone()).unwrap_or_default();
+        let inside = match &problem.place {
+            Place::Start => None,
+            Place::Word(word) => find_word(written, word),
+            Place::At { line, column } => find_position(written, *line, *column),
+        };
+        self.document.note(span.start + inside.unwrap_or(0), problem.message, problem.hint);
+    }
+
+    pub fn check<T>(self, outcome: Result<T, Problem>) -> Option<T> {
+        outcome.map_err(|problem| self.report(problem)).ok()
+    }
+
+    fn expect<T>(self, value: Option<T>, expected: &str, example: &str) -> Option<T> {
+        self.check(value.ok_or_else(|| {
+            let message = format!("`{}` must be {expected}, not {}", self.name, self.value.get_ref().type_str());
+            Problem::new(message, format!("write it as in {} = {example}", self.name))
+        }))
+    }
+
+    pub fn is_table(self) -> bool {
+        self.value.get_ref().is_table()
+    }
+
+    /// The string before the environment is read into it, which is safe to show.
+    pub fn written(self) -> &'d str {
+        self.value.get_ref().as_str().unwrap_or_default()
+    }
+
+    pub fn string(self) -> Option<String> {
+        self.check(self.document.expand(self.expect(self.value.get_ref().as_str(), "a string", "\"…\"")?))
+    }
+
+    /// What `parse` makes of the string.
+    pub fn parse<T>(self, parse: impl FnOnce(&str) -> Result<T, Problem>) -> Option<T> {
+        self.check(parse(&self.string()?))
+    }
+
+    /// The value that the string names among `choices`.
+    pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Option<T> {
+        self.parse(|name| {
+            let chosen = choices.iter().find(|choice| choice.0.eq_ignore_ascii_case(name));
+            chosen
+                .map(|choice| choice.1)
+                .ok_or_else(|| Problem::unknown(self.name, name, choices.iter().map(|choice| choice.0)))
+        })
+    }
+
+    /// A number's digits, with or without quotes around them.
+    pub fn digits(self) -> Option<String> {
+        match self.value.get_ref() {
+            DeValue::Integer(integer) if integer.radix() == 10 => Some(integer.as_str().into()),
+            DeValue::Float(float) => Some(float.as_str().into()),
+            _ => self.string(),
+        }
+    }
+
+    pub fn integer(self) -> Option<i64> {
+        let integer = self.value.get_ref().as_integer();
+        self.expect(
+            integer.and_then(|integer| i64::from_str_radix(integer.as_str(), integer.radix()).ok()),
+            "a whole number",
+            "1",
+        )
+    }
+
+    pub fn boolean(self) -> Option<bool> {
+        self.expect(self.value.get_ref().as_bool(), "true or false", "true")
+    }
+
+    pub fn list(self) -> Vec<Entry<'d>> {
+        let items = self
+            .expect(self.value.get_ref().as_array(), "a list", "[\"a\", \"b\"]")
+            .into_iter()
+            .flat_map(|items| items.iter());
+        items.map(|value| Entry { value, key_offset: value.span().start, ..self }).collect()
+    }
+
+    pub fn entries(self) -> Vec<Entry<'d>> {
+        let table = self.expect(self.value.get_ref().as_table(), "a table", "{ key = \"…\" }").into_iter().flatten();
+        table.map(|(key, value)| Entry { name: key.get_ref(), key_offset: key.span().start, value, ..self }).collect()
+    }
+
+    /// A table that may hold only the `known` keys.
+    pub fn section(self, known: &[&str]) -> Section<'d> {
+        let entries = self.entries();
+        for entry in entries.iter().filter(|entry| !known.contains(&entry.name)) {
+            let problem = Problem::unknown("key", entry.name, known);
+            entry.fail(problem.message, problem.hint);
+        }
+        Section { entry: self, entries }
+    }
+}
+
+pub(crate) struct Section<'d> {
+    pub entry: Entry<'d>,
+    entries: Vec<Entry<'d>>,
+}
+
+impl<'d> Section<'d> {
+    pub fn get(&self, key: &str) -> Option<Entry<'d>> {
+        self.entries.iter().copied().find(|entry| entry.name == key)
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Option<Entry<'d>> {
+        let entry = self.get(key);
+        if entry.is_none() && self.entry.is_table() {
+            self.entry.fail(format!("`{key}` is missing"), format!("add it, as in {example}"));
+        }
+        entry
+    }
+
+    /// The entries of the table under `key`, if there is one.
+    pub fn entries(&self, key: &str) -> Vec<Entry<'d>> {
+        self.get(key).map(Entry::entries).unwrap_or_default()
+    }
+}
+
+fn find_word(written: &str, word: &str) -> Option<usize> {
+    let is_letter = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let (written, word) = (written.to_ascii_lowercase(), word.to_ascii_lowercase());
+    let mut offsets = written.match_indices(&word).map(|(offset, _)| offset);
+    offsets.find(|&offset| {
+        !written[..offset].ends_with(is_letter) && !written[offset + word.len()..].starts_with(is_letter)
+    })
+}
+
+/// Where a line and column of a string's content lie in the string as it is written, quotes included.
+fn find_position(written: &str, line: usize, column: usize) -> Option<usize> {
+    let content = match written.strip_prefix("\"\"\"").or_else(|| written.strip_prefix("'''")) {
+        Some(rest) => rest.strip_prefix("\r\n").or_else(|| rest.strip_prefix('\n')).unwrap_or(rest),
+        None => written.get(1..)?,
+    };
+    let start: usize = content.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum();
+    let (within, _) = content[start..].char_indices().nth(column.checked_sub(1)?)?;
+    Some(written.len() - content.len() + start + within)
+}

@@ -1,0 +1,163 @@
+//! Where files are, and how they are read.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use globset::{GlobBuilder, GlobMatcher};
+
+use crate::document::{Entry, Section};
+use crate::mistake::Problem;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    /// An absolute path.
+    Local(PathBuf),
+    /// `key` has no slash at either end.
+    Remote { cloud: Cloud, bucket: String, key: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cloud {
+    S3,
+    Gcs,
+    Azure,
+}
+
+const SCHEMES: [(&str, Cloud); 5] =
+    [("s3", Cloud::S3), ("s3a", Cloud::S3), ("gs", Cloud::Gcs), ("az", Cloud::Azure), ("azure", Cloud::Azure)];
+
+impl Location {
+    pub(crate) fn read(entry: Entry) -> Option<Location> {
+        entry.parse(|url| Location::parse(url, entry.folder()))
+    }
+
+    /// A URL or a path, which starts at the absolute `folder` if it is relative.
+    /// An error never repeats the URL, since a wrong one may hold a secret.
+    pub fn parse(url: &str, folder: &Path) -> Result<Location, Problem> {
+        let wrong = |message: &str| Problem::new(message, "write a path, or a URL as in s3://bucket/folder");
+        let Some((scheme, rest)) = url.split_once("://") else {
+            return if url.trim().is_empty() {
+                Err(wrong("the url is empty"))
+            } else {
+                Ok(Location::Local(resolve(&folder.join(url))))
+            };
+        };
+        if scheme.eq_ignore_ascii_case("file") {
+            let path = url::Url::parse(&url.replace('?', "%3F").replace('#', "%23"))
+                .ok()
+                .and_then(|url| url.to_file_path().ok());
+            return path.map(Location::Local).ok_or_else(|| wrong("a file:// URL needs an absolute path"));
+        }
+        let known = SCHEMES.iter().find(|known| known.0.eq_ignore_ascii_case(scheme));
+        let cloud = known.ok_or_else(|| wrong("the URL's scheme is none of s3, gs, az and file"))?.1;
+        let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        if bucket.contains(['@', ':']) || rest.split_once('?').is_some_and(|(_, query)| query.contains('=')) {
+            let hint =
+                "give credentials and the endpoint in the environment, as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL";
+            return Err(Problem::new("a URL may not hold credentials, a port or a query", hint));
+        }
+        if bucket.is_empty() || !bucket.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter)) {
+            return Err(wrong("the URL has no valid bucket name"));
+        }
+        Ok(Location::Remote { cloud, bucket: bucket.into(), key: key.trim_matches('/').into() })
+    }
+
+    pub fn join(&self, relative: &str) -> Location {
+        match self {
+            Location::Local(path) => Location::Local(path.join(relative)),
+            Location::Remote { cloud, bucket, key } => {
+                let key = format!("{key}/{relative}").trim_matches('/').into();
+                Location::Remote { cloud: *cloud, bucket: bucket.clone(), key }
+            }
+        }
+    }
+
+    /// The path from this folder to `other`, if that is inside it or the same.
+    pub fn path_to(&self, other: &Location) -> Option<String> {
+        let (folder, other) = (format!("{self}/").replace("//", "/"), format!("{other}/").replace("//", "/"));
+        other.strip_prefix(&folder).map(str::to_string)
+    }
+}
+
+/// Takes `.` and `..` out of a path, whether or not all of it exists.
+fn resolve(path: &Path) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for component in path.components() {
+        if component == Component::ParentDir {
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+            resolved.pop();
+        } else {
+            resolved.push(component);
+        }
+    }
+    resolved
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Location::Local(path) => path.display().fmt(out),
+            Location::Remote { cloud, bucket, key } => {
+                let scheme = SCHEMES.iter().find(|known| known.1 == *cloud).map_or("", |known| known.0);
+                write!(out, "{scheme}://{bucket}{}{key}", if key.is_empty() { "" } else { "/" })
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Parquet,
+    Json,
+    Csv,
+}
+
+/// The files of a source or of a reference table.
+#[derive(Clone, Debug)]
+pub struct Files {
+    pub location: Location,
+    /// If the url has a wildcard: the folder before it, and the pattern from there on.
+    pub glob: Option<(Location, GlobMatcher)>,
+    /// `None` leaves it to each file's extension.
+    pub format: Option<Format>,
+    pub delimiter: Option<u8>,
+    /// The names of the columns of CSV files that have no header.
+    pub column_names: Option<Vec<String>>,
+}
+
+impl Files {
+    pub(crate) const KEYS: [&str; 5] = ["url", "format", "delimiter", "header", "columns"];
+
+    /// `column_names` is asked only if the files have no header.
+    pub(crate) fn read(section: &Section, column_names: impl FnOnce() -> Vec<String>) -> Files {
+        let url = section.require("url", "url = \"events/\"");
+        let place = url.and_then(|entry| {
+            entry.parse(|url| Ok((Location::parse(url, entry.folder())?, glob(url, entry.folder()))))
+        });
+        let (location, glob) = place.unwrap_or((Location::Local(PathBuf::from("\0")), None));
+        let formats = [("parquet", Format::Parquet), ("json", Format::Json), ("csv", Format::Csv)];
+        let format = section.get("format").and_then(|entry| entry.choice(&formats));
+        for entry in ["delimiter", "header"].into_iter().filter_map(|key| section.get(key)) {
+            if format.is_some_and(|format| format != Format::Csv) {
+                entry.fail(format!("`{}` applies only to CSV", entry.name), "remove it, or set format = \"csv\"");
+            }
+        }
+        let delimiter = section.get("delimiter").and_then(|entry| {
+            entry.parse(|text| match text.as_bytes() {
+                [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+                b"\\t" => Ok(b'\t'),
+                _ => Err(Problem::new("the delimiter must be one ASCII character", "write it as in \";\" or \"\\t\"")),
+            })
+        });
+        let column_names = (section.get("header").and_then(Entry::boolean) == Some(false)).then(column_names);
+        Files { location, glob, format, delimiter, column_names }
+    }
+}
+
+/// A url that is no valid pattern is taken as it is spelled.
+fn glob(url: &str, folder: &Path) -> Option<(Location, GlobMatcher)> {
+    let start = url[..url.find(['*', '?', '[', '{'])?].rfind('/').map_or(0, |slash| slash + 1);
+    let root = Location::parse(if start == 0 { "." } else { &url[..start] }, folder).ok()?;
+    let pattern = GlobBuilder::new(url[start..].trim_end_matches('/')).literal_separator(true).build().ok()?;
+    Some((root, pattern.compile_matcher()))
+}

@@ -1,0 +1,131 @@
+//! Turns a pipeline file and its SQL into a checked [`Plan`].
+//!
+//! A plan is data. Building one touches neither the network nor the sources, and reports every
+//! mistake in the file at once. DataFusion parses and types the SQL, and does not leave this crate.
+
+pub mod aggregate;
+pub mod binding;
+mod declare;
+mod document;
+pub mod files;
+pub mod mistake;
+mod optimize;
+pub mod reconcile;
+pub mod relation;
+mod rule;
+pub mod sink;
+pub mod source;
+mod sql;
+pub mod table;
+pub mod tap;
+mod view;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use foldline_model::limits::PIPELINE_BYTES;
+
+use crate::aggregate::Aggregate;
+use crate::document::{Document, Entry};
+use crate::files::Location;
+use crate::mistake::Mistakes;
+use crate::reconcile::Reconciliation;
+use crate::sink::{Output, Sink};
+use crate::source::Source;
+use crate::sql::Catalog;
+use crate::table::{Reference, View};
+use crate::tap::Tap;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub name: String,
+    pub checkpoints: Option<Location>,
+    pub sources: Vec<Source>,
+    pub aggregates: Vec<Aggregate>,
+    pub references: Vec<Reference>,
+    /// Each view comes after those that it reads.
+    pub views: Vec<View>,
+    pub reconciliations: Vec<Reconciliation>,
+    /// The streams that leave the fold.
+    pub taps: Vec<Tap>,
+    /// The tables that are collected: those that a sink writes, and the findings.
+    pub outputs: Vec<Output>,
+    pub sinks: Vec<Sink>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: std::io::Error },
+    #[error("{} is larger than the limit of {} MiB for a pipeline file", .0.display(), PIPELINE_BYTES >> 20)]
+    TooLarge(PathBuf),
+    #[error(transparent)]
+    Mistakes(#[from] Mistakes),
+}
+
+/// Gives the value of an environment variable.
+pub type Environment<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
+
+impl Plan {
+    /// Reads a pipeline file, with the process's environment.
+    pub fn load(path: &Path) -> Result<Plan, LoadError> {
+        let failed = |cause| LoadError::Read { path: path.into(), cause };
+        let file = std::fs::File::open(path).map_err(failed)?;
+        let mut text = String::new();
+        let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
+        decoded.take(PIPELINE_BYTES as u64 + 1).read_to_string(&mut text).map_err(failed)?;
+        if text.len() > PIPELINE_BYTES {
+            return Err(LoadError::TooLarge(path.into()));
+        }
+        Ok(Plan::parse(&text, path, &|name| std::env::var(name).ok())?)
+    }
+
+    /// Plans `text` as if it were the file at `path`.
+    pub fn parse(text: &str, path: &Path, environment: Environment) -> Result<Plan, Mistakes> {
+        sql::with_deep_stack(|| Document::read(text, path, environment, Plan::read))
+    }
+
+    fn read(root: Entry) -> Plan {
+        let root =
+            root.section(&["name", "checkpoints", "sources", "aggregates", "views", "tables", "reconcile", "sinks"]);
+        let name = root.require("name", "name = \"my_pipeline\"").and_then(Entry::string).unwrap_or_default();
+        let checkpoints = root.get("checkpoints").and_then(Location::read);
+        let mut catalog = Catalog::default();
+
+        let source_entries = root.entries("sources");
+        let mut sources: Vec<_> = source_entries.iter().map(|entry| Source::read(*entry)).collect();
+        if root.entries("aggregates").is_empty() && root.entries("tables").is_empty() {
+            root.entry
+                .fail("the pipeline has no aggregate", "declare one, as in [aggregates.NAME] with from = [\"SOURCE\"]");
+        }
+        let aggregates = root.entries("aggregates").into_iter().enumerate();
+        let mut aggregates: Vec<_> =
+            aggregates.map(|(index, entry)| Aggregate::read(entry, index, &sources, &mut catalog)).collect();
+        let references = root.entries("tables").into_iter().enumerate();
+        let references: Vec<_> = references.map(|(index, entry)| Reference::read(entry, index, &mut catalog)).collect();
+        let mut views = view::read_all(&root.entries("views"), &aggregates, &mut catalog);
+        let reconciliations = root.entries("reconcile").into_iter();
+        let mut reconciliations: Vec<_> =
+            reconciliations.filter_map(|entry| Reconciliation::read(entry, &aggregates, &catalog)).collect();
+        let (sinks, mut outputs) = sink::read_all(&root.entries("sinks"), &sources, &aggregates, &catalog);
+
+        let relations = (views.iter_mut().map(|view| &mut view.relation))
+            .chain(reconciliations.iter_mut().flat_map(Reconciliation::relations))
+            .chain(outputs.iter_mut().filter_map(Output::relation));
+        let taps = tap::attach(relations, &mut aggregates);
+        let all_found = aggregates.iter().all(|aggregate| aggregate.has_all_sources);
+        for (index, source) in sources.iter_mut().enumerate() {
+            if all_found
+                && !aggregates.is_empty()
+                && !aggregates.iter().any(|aggregate| aggregate.sources.contains(&index))
+            {
+                source_entries[index].fail(
+                    format!("no aggregate reads `{}`", source.name),
+                    "list it in an aggregate's `from`, or remove it",
+                );
+            }
+            source.serve(aggregates.iter().filter(|aggregate| aggregate.sources.contains(&index)));
+        }
+        Plan { name, checkpoints, sources, aggregates, references, views, reconciliations, taps, outputs, sinks }
+    }
+}

@@ -1,0 +1,210 @@
+//! A source: its files, and how its records become envelopes.
+
+use arrow::datatypes::{DataType, FieldRef};
+use foldline_model::types::{self, BIGINT, TEXT, fold_case};
+
+use crate::aggregate::Aggregate;
+use crate::binding::{Needs, Requirement};
+use crate::document::Entry;
+use crate::files::Files;
+use crate::mistake::Problem;
+use crate::sql::{Formula, Namespace, Path};
+
+/// The positions of the envelope's columns. Further ones follow these.
+pub mod envelope {
+    pub const AGGREGATE_ID: usize = 0;
+    pub const VERSION: usize = 1;
+    pub const EVENT_ID: usize = 2;
+    pub const EVENT_TYPE: usize = 3;
+    pub const SCHEMA_VERSION: usize = 4;
+    pub const OCCURRED_AT: usize = 5;
+}
+
+pub(crate) fn standard_envelope() -> Vec<FieldRef> {
+    let columns = [
+        ("aggregate_id", TEXT),
+        ("version", BIGINT),
+        ("event_id", TEXT),
+        ("event_type", TEXT),
+        ("schema_version", BIGINT),
+        ("occurred_at", types::timestamp()),
+        ("recorded_at", types::timestamp()),
+        ("correlation_id", TEXT),
+        ("causation_id", TEXT),
+        ("producer", TEXT),
+    ];
+    columns.into_iter().map(|(name, data_type)| types::field(name, data_type)).collect()
+}
+
+/// SQL over a record, whose types are known only once a file is open.
+#[derive(Debug)]
+pub(crate) struct RecordFormula {
+    pub formula: Formula,
+    pub paths: Vec<Path>,
+}
+
+impl RecordFormula {
+    fn parse(text: &str) -> Result<RecordFormula, Problem> {
+        let mut formula = Formula::parse(text)?;
+        formula.check_functions()?;
+        Ok(RecordFormula { paths: formula.take_paths(|_| true), formula })
+    }
+
+    /// The type of the result if the record's values are text or, failing that, numbers.
+    fn assumed_type(&self) -> Result<DataType, Problem> {
+        let assuming = |data_type: DataType| {
+            let fields: Vec<_> = self.paths.iter().map(|path| types::field(path.name(), data_type.clone())).collect();
+            self.formula.compile(&Namespace::of(&fields))
+        };
+        let (_, data_type) = assuming(TEXT).or_else(|problem| assuming(BIGINT).map_err(|_| problem))?;
+        crate::sql::storable(&data_type, "it")
+    }
+}
+
+#[derive(Debug)]
+pub struct EnvelopeColumn {
+    pub field: FieldRef,
+    /// `None` reads the record's column of the same name, if it has one.
+    pub(crate) formula: Option<RecordFormula>,
+    /// Whether sequencing, a rule or a view reads it.
+    pub(crate) used: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum PayloadSource {
+    Column,
+    Record,
+    Formula(Box<RecordFormula>),
+}
+
+#[derive(Debug)]
+pub struct Source {
+    pub name: String,
+    pub files: Files,
+    pub first_version: i64,
+    /// Whether versions are given out in the order of arrival.
+    pub by_arrival: bool,
+    pub envelope: Vec<EnvelopeColumn>,
+    /// Whether a record without a `schema_version` is unreadable.
+    pub needs_schema_version: bool,
+    /// The columns that a connector must read.
+    pub needs: Needs,
+    pub(crate) filter: Option<RecordFormula>,
+    pub(crate) payload: PayloadSource,
+}
+
+impl Source {
+    pub(crate) fn read(entry: Entry) -> Source {
+        let section =
+            entry.section(&[&Files::KEYS[..], &["type", "first_version", "versions", "filter", "envelope"]].concat());
+        section.require("type", "type = \"files\"").and_then(|entry| entry.choice(&[("files", ())]));
+        let files = Files::read(&section, || {
+            let names = section.require("columns", "columns = [\"a\", \"b\"]").map(Entry::list).unwrap_or_default();
+            names.into_iter().filter_map(Entry::string).collect()
+        });
+        if let (Some(columns), None) = (section.get("columns"), &files.column_names) {
+            columns
+                .fail("`columns` names the columns of CSV files without a header", "add header = false, or remove it");
+        }
+        let by_arrival = section.get("versions").and_then(|entry| entry.choice(&[("arrival", ())])).is_some();
+        let columns = standard_envelope().into_iter().enumerate();
+        let mut envelope: Vec<_> = columns
+            .map(|(index, field)| EnvelopeColumn { field, formula: None, used: index <= envelope::OCCURRED_AT })
+            .collect();
+        envelope[envelope::VERSION].used = !by_arrival;
+
+        let mut payload = PayloadSource::Column;
+        for entry in section.entries("envelope") {
+            let name = fold_case(entry.name);
+            if name == "payload" {
+                let read = |text: &str| match text.trim() {
+                    "*" => Ok(PayloadSource::Record),
+                    _ => RecordFormula::parse(text).map(|formula| PayloadSource::Formula(formula.into())),
+                };
+                payload = entry.parse(read).unwrap_or(payload);
+                continue;
+            }
+            let formula = entry.parse(RecordFormula::parse);
+            match envelope.iter_mut().find(|column| *column.field.name() == name) {
+                _ if name == "state" => {
+                    entry.fail("`state` cannot name an envelope column", "rules read the state by that name")
+                }
+                Some(_) if by_arrival && name == "version" => {
+                    entry.fail("`version` conflicts with versions = \"arrival\"", "keep one of them")
+                }
+                Some(column) if column.formula.is_some() => {
+                    entry.fail(format!("`{name}` is given twice"), "names match whatever their letter case")
+                }
+                Some(column) => column.formula = formula,
+                None => {
+                    let data_type = formula.as_ref().and_then(|formula| entry.check(formula.assumed_type()));
+                    envelope.push(EnvelopeColumn {
+                        field: types::field(name, data_type.unwrap_or(DataType::Null)),
+                        formula,
+                        used: false,
+                    });
+                }
+            }
+        }
+        Source {
+            name: entry.name.into(),
+            files,
+            first_version: section.get("first_version").and_then(Entry::integer).unwrap_or(1),
+            by_arrival,
+            envelope,
+            needs_schema_version: false,
+            needs: Needs::default(),
+            filter: section.get("filter").and_then(|entry| entry.parse(RecordFormula::parse)),
+            payload,
+        }
+    }
+
+    /// Works out what must be read for the aggregates that take this source's records.
+    pub(crate) fn serve<'a>(&mut self, aggregates: impl Iterator<Item = &'a Aggregate>) {
+        let mut payload_fields = Vec::new();
+        for aggregate in aggregates {
+            self.needs_schema_version |= aggregate.events.iter().any(|event| event.schema > Some(1));
+            payload_fields
+                .extend(aggregate.events.iter().flat_map(|event| &event.read).map(|field| field.name().clone()));
+            for index in aggregate.envelope_read().filter(|&index| index != envelope::VERSION) {
+                let named =
+                    self.envelope.iter_mut().filter(|column| column.field.name() == aggregate.envelope[index].name());
+                named.for_each(|column| column.used = true);
+            }
+        }
+
+        let needs = &mut self.needs;
+        let mut add = |purpose: &str, formula: Option<&RecordFormula>, required: bool, vital: bool| {
+            let paths = formula.map_or_else(|| vec![Path::of(purpose)], |formula| formula.paths.clone());
+            needs.columns.extend(paths.iter().map(|path| path.0[0].clone()));
+            needs.dotted.extend(paths.iter().filter(|path| path.0.len() > 1).map(Path::name));
+            if required || formula.is_some() {
+                needs.required.push(Requirement::for_envelope(purpose, &paths, vital));
+            }
+        };
+        for (index, column) in
+            self.envelope.iter().enumerate().filter(|(_, column)| column.used || column.formula.is_some())
+        {
+            let required = match index {
+                envelope::AGGREGATE_ID | envelope::VERSION | envelope::EVENT_TYPE => true,
+                envelope::SCHEMA_VERSION => self.needs_schema_version,
+                _ => false,
+            };
+            let vital = required || matches!(index, envelope::EVENT_ID | envelope::OCCURRED_AT);
+            add(column.field.name(), column.formula.as_ref(), required, vital);
+        }
+        if let Some(filter) = &self.filter {
+            add("filter", Some(filter), true, false);
+        }
+        match &self.payload {
+            PayloadSource::Column => add("payload", None, !payload_fields.is_empty(), true),
+            PayloadSource::Formula(formula) => add("payload", Some(formula), true, true),
+            PayloadSource::Record => {
+                needs.columns.extend(payload_fields);
+                needs.whole_record = true;
+            }
+        }
+        needs.columns.sort();
+        needs.columns.dedup();
+    }
+}

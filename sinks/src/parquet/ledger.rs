@@ -1,0 +1,83 @@
+//! The sink's record of the files that it has written, which are the only ones that it deletes.
+//!
+//! A commit first creates a numbered claim that lists its files, so those of a killed run are known
+//! too. Once readers have been switched to it, it creates a receipt. Its files may go when a later
+//! commit's receipt is older than the grace time. All times are the store's own.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use foldline_stores::manifest::Stamp;
+use foldline_stores::{Store, StoreError};
+use serde::{Deserialize, Serialize};
+
+const FOLDER: &str = "_foldline";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Claim {
+    #[serde(flatten)]
+    pub stamp: Stamp,
+    /// Tells this writer's claim from that of another who wanted the same number.
+    pub token: String,
+    pub data_files: Vec<String>,
+    pub symlinks: Vec<String>,
+}
+
+pub(super) fn claim_path(commit: u64) -> String {
+    format!("{FOLDER}/{commit:010}.claim.json")
+}
+
+pub(super) fn receipt_path(commit: u64) -> String {
+    format!("{FOLDER}/{commit:010}.receipt.json")
+}
+
+#[derive(Clone, Copy, Default)]
+struct Times {
+    claimed: Option<SystemTime>,
+    published: Option<SystemTime>,
+}
+
+pub(super) struct Ledger(BTreeMap<u64, Times>);
+
+impl Ledger {
+    pub async fn read(store: &Store) -> Result<Ledger, StoreError> {
+        let mut commits = BTreeMap::<u64, Times>::new();
+        for file in store.list(FOLDER).await? {
+            match file.path[FOLDER.len() + 1..].split('.').next().and_then(|number| number.parse().ok()) {
+                Some(commit) if file.path == claim_path(commit) => {
+                    commits.entry(commit).or_default().claimed = Some(file.modified)
+                }
+                Some(commit) if file.path == receipt_path(commit) => {
+                    commits.entry(commit).or_default().published = Some(file.modified)
+                }
+                _ => {}
+            }
+        }
+        Ok(Ledger(commits))
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.0.last_key_value().map_or(1, |(commit, _)| commit + 1)
+    }
+
+    pub fn is_superseded(&self, commit: u64) -> bool {
+        self.0.range(commit + 1..).any(|(_, times)| times.published.is_some())
+    }
+
+    /// The commits that no reader has been led to for `grace` before `current` was published.
+    pub fn expired(&self, current: u64, grace: Duration) -> Vec<u64> {
+        let Some(now) = self.0.get(&current).and_then(|times| times.published) else { return Vec::new() };
+        let is_expired = |commit: u64, times: &Times| {
+            let mut later = self.0.range(commit + 1..).filter_map(|(_, times)| times.published);
+            later.any(|replaced| {
+                Some(replaced) >= times.claimed.max(times.published)
+                    && now.duration_since(replaced).is_ok_and(|age| age >= grace)
+            })
+        };
+        self.0
+            .range(..current)
+            .filter(|(commit, times)| is_expired(**commit, times))
+            .map(|(commit, _)| *commit)
+            .collect()
+    }
+}

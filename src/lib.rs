@@ -1,0 +1,15 @@
+//! Foldline keeps exact projections of an event log, from one pipeline file.
+//!
+//! ```no_run
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let plan = foldline::Plan::load("orders.toml".as_ref())?;
+//! let summary = foldline::replay(plan, 4, &|_| {})?;
+//! assert!(!summary.has_findings());
+//! # Ok(())
+//! # }
+//! ```
+
+pub mod generate;
+
+pub use foldline_pipelines::{Counts, Error, Progress, Summary, replay};
+pub use foldline_plan::Plan;

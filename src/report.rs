@@ -1,0 +1,126 @@
+//! What the commands print.
+
+use std::io::Write;
+use std::path::Path;
+
+use foldline::generate::Planted;
+use foldline::{Plan, Progress, Summary};
+use foldline_plan::files::Location;
+use foldline_plan::sink::Findings;
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+
+/// Writes to standard output. A reader that has gone away is no failure of the run.
+pub fn say(text: String) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// Writes to standard error.
+pub fn note(text: String) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub fn count(number: u64, singular: &str, plural: &str) -> String {
+    format!("{} {}", HumanCount(number), if number == 1 { singular } else { plural })
+}
+
+pub fn replay_with_progress(plan: Plan, workers: usize) -> Result<Summary, foldline::Error> {
+    if plan.checkpoints.is_some() {
+        note("note: `checkpoints` is not used yet, so the sources are read from their start".into());
+    }
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left");
+    let bar = ProgressBar::no_length()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_message("reading");
+    let outcome = foldline::replay(plan, workers, &|progress| match progress {
+        Progress::Reading { bytes, total_bytes } => {
+            bar.set_length(total_bytes);
+            bar.set_position(bytes);
+        }
+        Progress::Publishing => bar.set_message("publishing"),
+    });
+    bar.finish_and_clear();
+    outcome.inspect(|summary| summary.warnings.iter().for_each(|warning| note(format!("warning: {warning}"))))
+}
+
+pub fn checked(path: &Path, plan: &Plan) -> String {
+    let parts = [
+        count(plan.sources.len() as u64, "source", "sources"),
+        count(plan.aggregates.len() as u64, "aggregate", "aggregates"),
+        count(plan.views.len() as u64, "view", "views"),
+        count(plan.reconciliations.len() as u64, "reconciliation", "reconciliations"),
+        count(plan.sinks.len() as u64, "sink", "sinks"),
+    ];
+    format!("{} has no mistakes: {}", path.display(), parts.join(", "))
+}
+
+pub fn rate(summary: &Summary) -> String {
+    let per_second = HumanCount((summary.counts.deliveries as f64 / summary.seconds.max(1e-6)) as u64);
+    format!(
+        "{} in {:.2} s ({per_second} a second)",
+        count(summary.counts.deliveries, "delivery", "deliveries"),
+        summary.seconds
+    )
+}
+
+pub fn replayed(summary: &Summary) -> String {
+    let counts = summary.counts;
+    let outcomes = [
+        ("applied", counts.applied),
+        ("duplicates", counts.duplicates),
+        ("parked", counts.parked),
+        ("rejected", counts.rejected),
+        ("skipped", counts.skipped),
+    ];
+    let mut lines = vec![
+        rate(summary),
+        format!("  {}", outcomes.map(|(name, number)| format!("{} {name}", HumanCount(number))).join(", ")),
+    ];
+    let is_findings = |name: &String| Findings::ALL.iter().any(|kind| kind.table().name == *name);
+    lines.extend(
+        summary
+            .tables
+            .iter()
+            .filter(|(name, _)| !is_findings(name))
+            .map(|(name, rows)| format!("{name}: {}", count(*rows, "row", "rows"))),
+    );
+    for each in &summary.tolerated {
+        let differences = count(each.count, "difference", "differences");
+        lines.push(format!(
+            "{}: the tolerance let through {differences} in {}, {} in all",
+            each.reconciliation, each.column, each.sum
+        ));
+    }
+    for (kind, example) in &summary.examples {
+        let (total, columns) = match kind {
+            Findings::Gaps => {
+                (count(summary.gaps, "gap", "gaps"), &["aggregate", "aggregate_id", "missing_version"][..])
+            }
+            Findings::Rejects => (
+                count(summary.unresolved_rejects, "unresolved reject", "unresolved rejects"),
+                &["reason", "position", "detail"][..],
+            ),
+            Findings::Breaks => (
+                count(summary.breaks, "break", "breaks"),
+                &["name", "key", "kind", "column_name", "expected", "actual"][..],
+            ),
+            Findings::Errors => (count(summary.errors, "error", "errors"), &["view", "key", "detail"][..]),
+        };
+        let printable =
+            |value: &String| value.chars().take(300).filter(|letter| !letter.is_control()).collect::<String>();
+        let shown: Vec<_> = columns
+            .iter()
+            .filter_map(|&column| Some(format!("{column}: {}", printable(example.get(column)?))))
+            .collect();
+        lines.push(format!("{}: {total}, such as\n  {}", kind.table().name, shown.join(", ")));
+    }
+    lines.join("\n")
+}
+
+pub fn generated(planted: &Planted, location: &Location) -> String {
+    let Planted { duplicates, late, lost, forked, malformed, breaks, .. } = planted;
+    format!(
+        "{} of {} in {location}\n  {duplicates} duplicate, {late} late, {lost} lost, {forked} forked, {malformed} malformed; {breaks} wrong in the authority's table",
+        count(planted.deliveries, "delivery", "deliveries"),
+        count(planted.orders, "order", "orders"),
+    )
+}

@@ -1,0 +1,216 @@
+//! A folder on disk or in a bucket.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use foldline_plan::files::{Cloud, Location};
+use futures::TryStreamExt;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use tokio::runtime::Runtime;
+
+pub(crate) fn runtime() -> &'static Runtime {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(4);
+        builder.worker_threads(threads).thread_name("foldline-io").enable_all().build().expect("the I/O threads start")
+    });
+    &RUNTIME
+}
+
+/// Waits for a request from a thread that is not asynchronous.
+pub fn block_on<T>(request: impl Future<Output = T>) -> T {
+    runtime().block_on(request)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {location}: {cause}")]
+pub struct StoreError {
+    action: &'static str,
+    location: Location,
+    cause: String,
+}
+
+impl StoreError {
+    fn new(action: &'static str, location: Location, cause: impl ToString) -> Self {
+        StoreError { action, location, cause: without_secrets(cause.to_string()) }
+    }
+}
+
+/// A store's refusal can quote the request, session token and all, and an endpoint can hold a password.
+fn without_secrets(mut message: String) -> String {
+    if let Some(body) = message.find("<?xml").or_else(|| message.find("<Error>")) {
+        let element = |name: &str| Some(message.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+        message = format!(
+            "{}{}: {}",
+            &message[..body],
+            element("Code").unwrap_or("error"),
+            element("Message").unwrap_or_default()
+        );
+    }
+    let word = |word: &str| match word.split_once("://") {
+        Some((scheme, rest)) => {
+            let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+            format!("{scheme}://{}{}", host.rsplit('@').next().unwrap_or(host), path.split('?').next().unwrap_or(path))
+        }
+        None => word.into(),
+    };
+    message.split(' ').map(word).collect::<Vec<_>>().join(" ")
+}
+
+#[derive(Clone, Debug)]
+pub struct File {
+    /// From the store's folder; empty if the store's location is this file itself.
+    pub path: String,
+    pub bytes: u64,
+    pub etag: Option<String>,
+    /// By the store's own clock.
+    pub modified: SystemTime,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    client: Arc<dyn ObjectStore>,
+    root: Path,
+    location: Location,
+}
+
+fn client(location: &Location) -> Result<(Arc<dyn ObjectStore>, Path), Box<dyn std::error::Error>> {
+    Ok(match location {
+        Location::Local(path) => (Arc::new(LocalFileSystem::new().with_fsync(true)), Path::from_absolute_path(path)?),
+        Location::Remote { cloud, bucket, key } => {
+            let client: Arc<dyn ObjectStore> = match cloud {
+                Cloud::S3 => Arc::new(object_store::aws::AmazonS3Builder::from_env().with_bucket_name(bucket).build()?),
+                #[cfg(feature = "gcs")]
+                Cloud::Gcs => {
+                    Arc::new(object_store::gcp::GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket).build()?)
+                }
+                #[cfg(not(feature = "gcs"))]
+                Cloud::Gcs => return Err("this build lacks Google Cloud Storage; build with --features gcs".into()),
+                #[cfg(feature = "azure")]
+                Cloud::Azure => Arc::new(
+                    object_store::azure::MicrosoftAzureBuilder::from_env().with_container_name(bucket).build()?,
+                ),
+                #[cfg(not(feature = "azure"))]
+                Cloud::Azure => return Err("this build lacks Azure Blob Storage; build with --features azure".into()),
+            };
+            (client, Path::parse(key)?)
+        }
+    })
+}
+
+impl Store {
+    /// Makes no request. Credentials and endpoints come from the environment.
+    pub fn open(location: &Location) -> Result<Store, StoreError> {
+        let (client, root) = client(location).map_err(|cause| StoreError::new("open", location.clone(), cause))?;
+        Ok(Store { client, root, location: location.clone() })
+    }
+
+    pub fn location(&self, path: &str) -> Location {
+        if path.is_empty() { self.location.clone() } else { self.location.join(path) }
+    }
+
+    /// Runs a request about `path`, and names it if that fails.
+    async fn request<T, F>(
+        &self,
+        action: &'static str,
+        path: &str,
+        request: impl FnOnce(Path) -> F,
+    ) -> Result<T, StoreError>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let outcome = async { request(Path::parse(format!("{}/{path}", self.root))?).await };
+        outcome.await.map_err(|cause| StoreError::new(action, self.location(path), cause))
+    }
+
+    fn file(&self, meta: ObjectMeta) -> File {
+        let path =
+            meta.location.as_ref().strip_prefix(self.root.as_ref()).unwrap_or_default().trim_start_matches('/').into();
+        File { path, bytes: meta.size, etag: meta.e_tag, modified: meta.last_modified.into() }
+    }
+
+    /// The files anywhere under `folder`, in the order of their paths.
+    pub async fn list(&self, folder: &str) -> Result<Vec<File>, StoreError> {
+        let listed: Vec<_> = self.request("list", folder, |path| self.client.list(Some(&path)).try_collect()).await?;
+        let mut files: Vec<_> = listed.into_iter().map(|meta| self.file(meta)).collect();
+        files.sort_by(|left, right| left.path.cmp(&right.path));
+        Ok(files)
+    }
+
+    pub async fn head(&self, path: &str) -> Result<Option<File>, StoreError> {
+        if path.is_empty() && self.root.as_ref().is_empty() {
+            return Ok(None);
+        }
+        let meta = self.request("read", path, |path| async move { if_found(self.client.head(&path).await) }).await?;
+        Ok(meta.map(|meta| self.file(meta)))
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>, StoreError> {
+        self.request("read", path, |path| async move {
+            if_found(async { self.client.get(&path).await?.bytes().await }.await)
+        })
+        .await
+    }
+
+    /// A part of a listed file. Fails if the file has changed since.
+    pub async fn get_range(&self, file: &File, range: Range<u64>) -> Result<Bytes, StoreError> {
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let options = GetOptions { range: Some(range.into()), if_match: file.etag.clone(), ..GetOptions::default() };
+        let request = |path| async move {
+            match self.client.get_opts(&path, options).await {
+                Err(object_store::Error::Precondition { .. }) => Ok(None),
+                result => result?.bytes().await.map(Some),
+            }
+        };
+        let changed = || StoreError::new("read", self.location(&file.path), "it changed while it was being read");
+        self.request("read", &file.path, request).await?.ok_or_else(changed)
+    }
+
+    /// Writes a file unless the path is taken, and says whether the path now holds these bytes.
+    pub async fn create(&self, path: &str, bytes: Bytes) -> Result<bool, StoreError> {
+        let request = |path| async move {
+            let Err(error) = self.client.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await else {
+                return Ok(true);
+            };
+            // A write that succeeded can still report an error, when a retry meets its own object.
+            match self.client.get(&path).await {
+                Ok(found) => Ok(found.bytes().await? == bytes),
+                Err(_) => Err(error),
+            }
+        };
+        self.request("write", path, request).await
+    }
+
+    /// Readers see the old bytes or the new, never a mixture.
+    pub async fn replace(&self, path: &str, bytes: Bytes) -> Result<(), StoreError> {
+        self.request("write", path, |path| async move { self.client.put(&path, bytes.into()).await.map(drop) }).await
+    }
+
+    /// Deletes a file if it is there. On disk, so go an interrupted write of it and the folders that are left empty.
+    pub async fn delete(&self, path: &str) -> Result<(), StoreError> {
+        self.request("delete", path, |path| async move { if_found(self.client.delete(&path).await) }).await?;
+        if let Location::Local(root) = &self.location {
+            let _ = std::fs::remove_file(root.join(format!("{path}#1")));
+            let _ = root
+                .join(path)
+                .ancestors()
+                .skip(1)
+                .take_while(|folder| folder != root)
+                .try_for_each(std::fs::remove_dir);
+        }
+        Ok(())
+    }
+}
+
+fn if_found<T>(outcome: object_store::Result<T>) -> object_store::Result<Option<T>> {
+    match outcome {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
