@@ -5,7 +5,7 @@ use crate::{Datum, Row};
 const INLINE_BYTES: usize = 14;
 
 /// Numbers and short text are held in place; only larger values allocate.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub enum Cell {
     #[default]
     Null,
@@ -42,6 +42,23 @@ impl Cell {
             Cell::Float(value) => Datum::Float(*value),
             Cell::ShortText(length, bytes) => Datum::Text(&bytes[..usize::from(*length)]),
             Cell::Packed(row) => row.get(0),
+        }
+    }
+}
+
+impl Clone for Cell {
+    fn clone(&self) -> Cell {
+        Cell::new(self.get())
+    }
+
+    /// Writes the usual values in place, which is several times faster than moving a clone there.
+    #[inline(always)]
+    fn clone_from(&mut self, source: &Cell) {
+        match source {
+            Cell::Null => *self = Cell::Null,
+            Cell::Int(value) => *self = Cell::Int(*value),
+            Cell::ShortText(length, bytes) => *self = Cell::ShortText(*length, *bytes),
+            _ => *self = source.clone(),
         }
     }
 }

@@ -13,23 +13,28 @@ use crate::{Arena, Datum};
 
 /// The values of `array` in `rows`. Text is borrowed, not copied.
 pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &'a [Datum<'a>] {
+    // Plain loops over all values, then one over the NULLs.
+    let with_nulls = |values: &'a mut [Datum<'a>]| {
+        if let Some(nulls) = array.nulls().filter(|nulls| nulls.null_count() > 0) {
+            values
+                .iter_mut()
+                .zip(rows.clone())
+                .filter(|(_, row)| nulls.is_null(*row))
+                .for_each(|(value, _)| *value = Datum::Null);
+        }
+        values
+    };
     macro_rules! each {
         ($typed:expr, |$value:ident| $datum:expr) => {{
             let typed = $typed;
-            let get = |row| {
-                let $value = typed.value(row);
-                $datum
-            };
-            match typed.nulls().filter(|nulls| nulls.null_count() > 0) {
-                None => arena.collect(rows.map(get)),
-                Some(nulls) => arena.collect(rows.map(|row| if nulls.is_valid(row) { get(row) } else { Datum::Null })),
-            }
+            with_nulls(arena.collect(rows.clone().map(|row| typed.value(row)).map(|$value| $datum)))
         }};
     }
     macro_rules! integers {
-        ($arrow:ty) => {
-            each!(array.as_primitive::<$arrow>(), |value| Datum::exact(value.into()))
-        };
+        ($arrow:ty) => {{
+            let values = &array.as_primitive::<$arrow>().values()[rows.clone()];
+            with_nulls(arena.collect(values.iter().map(|&value| Datum::exact(value.into()))))
+        }};
     }
     let nested = |items: &mut dyn FnMut(usize) -> Datum<'a>| {
         arena.collect(rows.clone().map(|row| if array.is_valid(row) { items(row) } else { Datum::Null }))
@@ -41,6 +46,10 @@ pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &
     };
     use DataType::*;
     match array.data_type() {
+        Utf8View if rows.len() == array.len() && array.null_count() == 0 => {
+            let mut values = array.as_string_view().bytes_iter();
+            arena.collect(rows.map(|_| Datum::Text(values.next().unwrap_or_default())))
+        }
         Utf8View => each!(array.as_string_view(), |value| Datum::text(value)),
         Utf8 => each!(array.as_string::<i32>(), |value| Datum::text(value)),
         LargeUtf8 => each!(array.as_string::<i64>(), |value| Datum::text(value)),
@@ -175,7 +184,8 @@ pub fn transpose<'a>(
 ) -> Vec<&'a [Datum<'a>]> {
     let mut columns: Vec<_> = (0..width).map(|_| arena.repeat(Datum::Null, rows.len())).collect();
     for (index, row) in rows.enumerate() {
-        columns.iter_mut().zip(crate::row::Unpack::new(row)).for_each(|(column, datum)| column[index] = datum);
+        let mut values = crate::row::Unpack::new(row);
+        columns.iter_mut().for_each(|column| values.next_into(&mut column[index]));
     }
     columns.into_iter().map(|column| &*column).collect()
 }

@@ -5,6 +5,8 @@
 
 use std::cmp::Ordering;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use crate::row::Unpack;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,18 +28,18 @@ pub enum Datum<'a> {
 
 /// An `i128` that does not force 16-byte alignment on every datum.
 #[derive(Clone, Copy, Debug)]
-pub struct Wide([u8; 16]);
+pub struct Wide(u64, i64);
 
 impl Wide {
     pub fn get(self) -> i128 {
-        i128::from_le_bytes(self.0)
+        i128::from(self.1) << 64 | i128::from(self.0)
     }
 }
 
 impl<'a> Datum<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn exact(value: i128) -> Self {
-        i64::try_from(value).map_or_else(|_| Datum::Wide(Wide(value.to_le_bytes())), Datum::Int)
+        i64::try_from(value).map_or_else(|_| Datum::Wide(Wide(value as u64, (value >> 64) as i64)), Datum::Int)
     }
 
     #[inline]
@@ -83,6 +85,20 @@ impl<'a> Datum<'a> {
     #[inline]
     pub fn is_error(&self) -> bool {
         matches!(self, Datum::Error(_))
+    }
+
+    /// Mixes the value into a hash that is the same in every process and release.
+    #[inline(always)]
+    pub fn hash(&self, seed: u64) -> u64 {
+        let mix = |bytes: &[u8], kind: u64| xxh3_64_with_seed(bytes, seed ^ kind.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        match *self {
+            Datum::Int(value) => mix(&value.to_le_bytes(), 0),
+            Datum::Text(bytes) | Datum::Nested(bytes) => mix(bytes, 1),
+            Datum::Wide(value) => mix(&value.get().to_le_bytes(), 2),
+            Datum::Float(value) => mix(&canonical(value).to_le_bytes(), 3),
+            Datum::Bool(value) => mix(&[value.into()], 4),
+            Datum::Null | Datum::Error(_) => mix(&[], 5),
+        }
     }
 
     /// Appends bytes that sort as the datum does, and that are no prefix of another datum's.

@@ -76,6 +76,21 @@ impl Exact {
         }
     }
 
+    /// `value` if it is in range and fits 64 bits.
+    #[inline(always)]
+    pub fn fit_small(&self, value: Option<i64>) -> Option<i64> {
+        value.filter(|&value| self.min <= value.into() && i128::from(value) <= self.max)
+    }
+
+    /// [`Exact::rescale`] where that only adds places and stays within 64 bits.
+    #[inline(always)]
+    pub fn rescale_small(&self, value: i64, scale: i64) -> Option<i64> {
+        match i64::from(self.scale) - scale {
+            0 => self.fit_small(Some(value)),
+            shift => self.fit_small(value.checked_mul(power_of_ten(shift)?.try_into().ok()?)),
+        }
+    }
+
     #[cold]
     fn overflow<'a>(&self, value: Option<i128>, arena: &'a Arena) -> Datum<'a> {
         let value = value.map_or("the value".into(), |value| decimal(value, self.scale.into()));

@@ -3,7 +3,7 @@
 use arrow::datatypes::FieldRef;
 
 use crate::expr::Scope;
-use crate::{Arena, Cell, Datum, Expr};
+use crate::{Arena, Cell, Datum, Expr, Op};
 
 /// The columns of an aggregate's state.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +31,8 @@ pub enum Outcome {
 /// Applies rules. It holds new values back until all are known to be sound.
 #[derive(Default)]
 pub struct Folder {
-    staged: Vec<Cell>,
+    numbers: Vec<(usize, i64)>,
+    others: Vec<(usize, Cell)>,
 }
 
 impl Folder {
@@ -61,19 +62,29 @@ impl Folder {
             }
             _ => {}
         }
-        self.staged.clear();
+        self.numbers.clear();
+        self.others.clear();
         for (column, value) in &rule.sets {
+            if let Some(number) = value.evaluate_small(&scope) {
+                self.numbers.push((*column, number));
+                continue;
+            }
             let failure = |message| Err(format!("set.{}: {message}", state.fields[*column].name()));
             match value.evaluate(&scope) {
                 Datum::Error(message) => return failure(message),
                 Datum::Null if !matches!(state.initial[*column], Cell::Null) => {
                     return failure("the result is NULL, and a column with a default may not be");
                 }
-                value => self.staged.push(Cell::new(value)),
+                _ if matches!(value.op, Op::Literal(_)) => {}
+                value => self.others.push((*column, Cell::new(value))),
             }
         }
-        for ((column, _), value) in rule.sets.iter().zip(&mut self.staged) {
-            std::mem::swap(&mut cells[*column], value);
+        self.numbers.iter().for_each(|&(column, number)| cells[column] = Cell::Int(number));
+        self.others.iter_mut().for_each(|(column, value)| std::mem::swap(&mut cells[*column], value));
+        for (column, value) in &rule.sets {
+            if let Op::Literal(constant) = &value.op {
+                cells[*column].clone_from(constant);
+            }
         }
         Ok(Outcome::Kept)
     }

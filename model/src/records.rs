@@ -1,10 +1,13 @@
 //! A batch of records as a source read them, and the evidence that a reject keeps of one.
 
+use std::cell::OnceCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::row::Unpack;
 use crate::{Arena, Datum, columns, render};
@@ -52,45 +55,61 @@ impl Records {
             Positions::Lines(lines) => lines[row],
         }
     }
+}
+
+/// Takes evidence from one batch. Its pieces share one description of the batch, which stays on this thread.
+pub struct Witness<'a> {
+    records: &'a Records,
+    arena: &'a Arena,
+    layout: OnceCell<Rc<Layout>>,
+}
+
+struct Layout {
+    origin: Arc<Origin>,
+    schema: SchemaRef,
+}
+
+impl<'a> Witness<'a> {
+    pub fn new(records: &'a Records, arena: &'a Arena) -> Self {
+        Witness { records, arena, layout: OnceCell::new() }
+    }
 
     /// Copies what is needed to show one record later, after the batch has gone.
-    pub fn evidence(&self, row: usize, arena: &Arena) -> Evidence {
-        let arrays = self.batch.columns();
-        let kept = if self.origin.has_text { &arrays[arrays.len() - 1..] } else { arrays };
-        let (packed, ()) =
-            arena.build(|out| kept.iter().for_each(|array| columns::read(array, row..row + 1, arena)[0].pack(out)));
-        Evidence {
-            origin: self.origin.clone(),
-            schema: self.batch.schema(),
-            position: self.position(row),
-            packed: packed.into(),
-        }
+    pub fn evidence(&self, row: usize) -> Evidence {
+        let Records { origin, batch, .. } = self.records;
+        let kept = if origin.has_text { &batch.columns()[batch.num_columns() - 1..] } else { batch.columns() };
+        let values: SmallVec<[&Datum; 16]> =
+            kept.iter().map(|array| &columns::read(array, row..row + 1, self.arena)[0]).collect();
+        let mut packed =
+            Vec::with_capacity(values.iter().map(|value| 9 + value.as_bytes().map_or(0, <[u8]>::len)).sum());
+        values.iter().for_each(|value| value.pack(&mut packed));
+        let layout = self.layout.get_or_init(|| Rc::new(Layout { origin: origin.clone(), schema: batch.schema() }));
+        Evidence { layout: layout.clone(), position: self.records.position(row), packed }
     }
 }
 
 /// One record, apart from its batch.
 pub struct Evidence {
-    origin: Arc<Origin>,
-    schema: SchemaRef,
+    layout: Rc<Layout>,
     position: u64,
-    packed: Box<[u8]>,
+    packed: Vec<u8>,
 }
 
 impl Evidence {
     pub fn source(&self) -> &str {
-        &self.origin.source
+        &self.layout.origin.source
     }
 
     pub fn position(&self) -> String {
-        format!("{}:{}", self.origin.file, self.position)
+        format!("{}:{}", self.layout.origin.file, self.position)
     }
 
     /// The record's own text, or else a JSON object of the columns that were read.
     pub fn raw(&self) -> String {
-        let raw = if self.origin.has_text {
+        let raw = if self.layout.origin.has_text {
             Unpack::new(&self.packed).next().and_then(|text| render::text(text, &DataType::Binary))
         } else {
-            render::text(Datum::Nested(&self.packed), &DataType::Struct(self.schema.fields().clone()))
+            render::text(Datum::Nested(&self.packed), &DataType::Struct(self.layout.schema.fields().clone()))
         };
         raw.unwrap_or_default()
     }

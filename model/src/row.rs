@@ -184,6 +184,24 @@ impl<'a> Unpack<'a> {
         self.0
     }
 
+    /// Reads the next datum, or NULL at the end, straight into its place. Going through a
+    /// temporary would stall the processor, which writes a datum in parts and copies it whole.
+    #[inline(always)]
+    pub fn next_into(&mut self, place: &mut Datum<'a>) {
+        match *self.0 {
+            [INT_32, a, b, c, d, ref rest @ ..] => {
+                *place = Datum::Int(i32::from_le_bytes([a, b, c, d]).into());
+                self.0 = rest;
+            }
+            [SHORT_TEXT, length, ref rest @ ..] if rest.len() >= length.into() => {
+                let (text, rest) = rest.split_at(length.into());
+                *place = Datum::Text(text);
+                self.0 = rest;
+            }
+            _ => *place = self.next().unwrap_or(Datum::Null),
+        }
+    }
+
     #[inline(always)]
     fn fixed<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;

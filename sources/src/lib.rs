@@ -10,7 +10,7 @@ use foldline_stores::StoreError;
 use foldline_stores::manifest::SourcePosition;
 
 /// Records in one batch: few enough that decoding them stays in the cache.
-const BATCH_ROWS: usize = 2048;
+const BATCH_ROWS: usize = 1024;
 
 /// A piece of the input that is already in memory. Iterating over it does the work of parsing it.
 pub struct Chunk {

@@ -48,14 +48,23 @@ impl Expr {
             Op::Literal(cell) => arena.repeat(cell.get(), frame.rows),
             Op::State(_) => arena.repeat(Datum::Error("there is no state here"), frame.rows),
             Op::Unary(unary) => {
-                arena.collect(self.args[0].evaluate_batch(frame).iter().map(|value| unary.apply(*value, arena)))
+                let results = arena.repeat(Datum::Null, frame.rows);
+                results
+                    .iter_mut()
+                    .zip(self.args[0].evaluate_batch(frame))
+                    .for_each(|(place, value)| unary.apply_into(value, place, arena));
+                results
             }
             Op::Binary(binary) => self.args[1..].iter().fold(self.args[0].evaluate_batch(frame), |left, arg| {
-                if let Some(right) = arg.as_literal() {
-                    return arena.collect(left.iter().map(|left| binary.apply(*left, right, arena)));
+                let results = arena.repeat(Datum::Null, frame.rows);
+                let places = results.iter_mut().zip(left);
+                match arg.as_literal() {
+                    Some(right) => places.for_each(|(place, left)| binary.apply_into(left, &right, place, arena)),
+                    None => places
+                        .zip(arg.evaluate_batch(frame))
+                        .for_each(|((place, left), right)| binary.apply_into(left, right, place, arena)),
                 }
-                let pairs = left.iter().zip(arg.evaluate_batch(frame));
-                arena.collect(pairs.map(|(left, right)| binary.apply(*left, *right, arena)))
+                results
             }),
             Op::Case => self.case(frame),
             Op::Pack => {

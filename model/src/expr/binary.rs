@@ -103,22 +103,38 @@ impl Binary {
         }
     }
 
+    /// The result of the commonest arithmetic, unless it leaves 64 bits or fails. It stays in a register.
     #[inline(always)]
-    pub fn apply<'a>(&self, left: Datum<'a>, right: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
-        if let (Datum::Int(left), Datum::Int(right)) = (left, right) {
-            let (left, right) = (i128::from(left), i128::from(right));
-            match self {
-                Binary::Add(to) => return to.fit(Some(left + right), arena),
-                Binary::Subtract(to) => return to.fit(Some(left - right), arena),
-                Binary::Multiply(to) => return to.fit(Some(left * right), arena),
-                Binary::Compare(comparison) => return Datum::Bool(comparison.holds(left.cmp(&right))),
-                _ => {}
-            }
+    pub fn apply_small(&self, left: i64, right: i64) -> Option<i64> {
+        match self {
+            Binary::Add(to) => to.fit_small(left.checked_add(right)),
+            Binary::Subtract(to) => to.fit_small(left.checked_sub(right)),
+            Binary::Multiply(to) => to.fit_small(left.checked_mul(right)),
+            Binary::Greatest => Some(left.max(right)),
+            Binary::Least => Some(left.min(right)),
+            Binary::Coalesce => Some(left),
+            _ => None,
         }
-        self.apply_slowly(left, right, arena)
     }
 
-    fn apply_slowly<'a>(&self, left: Datum<'a>, right: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
+    /// As [`Binary::apply`], with the commonest cases written straight into their place.
+    #[inline(always)]
+    pub fn apply_into<'a>(&self, left: &Datum<'a>, right: &Datum<'a>, place: &mut Datum<'a>, arena: &'a Arena) {
+        match (self, left, right) {
+            (Binary::Compare(comparison), Datum::Int(left), Datum::Int(right)) => {
+                *place = Datum::Bool(comparison.holds(left.cmp(right)))
+            }
+            (Binary::Compare(Comparison::Equal), Datum::Text(left), Datum::Text(right)) => {
+                *place = Datum::Bool(left == right)
+            }
+            (_, Datum::Int(left), Datum::Int(right)) if let Some(value) = self.apply_small(*left, *right) => {
+                *place = Datum::Int(value)
+            }
+            _ => *place = self.apply(*left, *right, arena),
+        }
+    }
+
+    pub fn apply<'a>(&self, left: Datum<'a>, right: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
         match (self, left, right) {
             _ if self.is_decided_by(left) => left,
             (Binary::Coalesce, ..) => right,

@@ -24,6 +24,29 @@ impl Expr {
         }
     }
 
+    /// The value if it and all its parts are numbers of 64 bits and simple arithmetic, as most of a fold is.
+    /// `None` says nothing about the value.
+    #[inline(always)]
+    pub fn evaluate_small(&self, scope: &Scope) -> Option<i64> {
+        let cell = match &self.op {
+            Op::Column(index) => return if let Datum::Int(value) = scope.columns[*index] { Some(value) } else { None },
+            Op::State(index) => &scope.state[*index],
+            Op::Literal(cell) => cell,
+            _ => return self.evaluate_small_operation(scope),
+        };
+        if let Cell::Int(value) = cell { Some(*value) } else { None }
+    }
+
+    fn evaluate_small_operation(&self, scope: &Scope) -> Option<i64> {
+        match (&self.op, &self.args[..]) {
+            (Op::Binary(binary), [left, right]) => {
+                binary.apply_small(left.evaluate_small(scope)?, right.evaluate_small(scope)?)
+            }
+            (Op::Unary(unary), [arg]) => unary.apply_small(arg.evaluate_small(scope)?),
+            _ => None,
+        }
+    }
+
     fn evaluate_operation<'a>(&'a self, scope: &Scope<'a>) -> Datum<'a> {
         match (&self.op, &self.args[..]) {
             (Op::Binary(binary), [first, rest @ ..]) => {
@@ -32,7 +55,8 @@ impl Expr {
                     if binary.is_decided_by(value) {
                         break;
                     }
-                    value = binary.apply(value, arg.evaluate(scope), scope.arena);
+                    let left = value;
+                    binary.apply_into(&left, &arg.evaluate(scope), &mut value, scope.arena);
                 }
                 value
             }

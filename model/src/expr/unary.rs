@@ -25,7 +25,31 @@ pub enum Unary {
 }
 
 impl Unary {
+    /// The result of the commonest conversion, unless it leaves 64 bits or fails.
     #[inline(always)]
+    pub fn apply_small(&self, value: i64) -> Option<i64> {
+        if let Unary::Convert(Convert::Rescale { scale, to }) = self {
+            to.rescale_small(value, (*scale).into())
+        } else {
+            None
+        }
+    }
+
+    /// As [`Unary::apply`], with the commonest cases written straight into their place.
+    #[inline(always)]
+    pub fn apply_into<'a>(&self, datum: &Datum<'a>, place: &mut Datum<'a>, arena: &'a Arena) {
+        match (self, datum) {
+            (Unary::Convert(Convert::CheckUtf8), Datum::Text(bytes)) if bytes.is_ascii() => *place = Datum::Text(bytes),
+            (Unary::Field(index), Datum::Nested(_)) => {
+                let mut fields = datum.items();
+                (0..=*index).for_each(|_| fields.next_into(place));
+            }
+            (_, Datum::Int(value)) if let Some(value) = self.apply_small(*value) => *place = Datum::Int(value),
+            _ => *place = self.apply(*datum, arena),
+        }
+    }
+
+    #[inline]
     pub fn apply<'a>(&self, datum: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
         match (self, datum) {
             (Unary::Convert(convert), _) => convert.apply(datum, arena),

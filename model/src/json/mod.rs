@@ -17,7 +17,7 @@ use arrow::datatypes::{DataType, FieldRef};
 use smallvec::{SmallVec, smallvec};
 
 pub use self::scan::Malformed;
-use self::scan::{Scanned, Scanner};
+use self::scan::{Scanned, Scanner, Spelling};
 use crate::convert::Convert;
 use crate::render::excerpt;
 use crate::types::{TEXT, fold_case};
@@ -37,6 +37,7 @@ pub enum Shape {
 pub struct Members {
     names: Vec<String>,
     shapes: Vec<Shape>,
+    spellings: Vec<Spelling>,
 }
 
 impl Shape {
@@ -55,20 +56,13 @@ impl Shape {
         value.unwrap_or_else(|malformed| arena.error(malformed))
     }
 
-    #[inline(always)]
     fn read<'a>(&self, scanner: &mut Scanner<'a>) -> Scanned<Datum<'a>> {
         let (first, arena) = (scanner.peek(), scanner.arena);
         let Shape::Scalar(convert) = self else { return self.read_nested(first, scanner) };
-        if let (b'1'..=b'9', Convert::ParseExact(to)) = (first, convert)
-            && let Some(value) = scanner.small_integer()
-        {
-            return Ok(to.rescale(value.into(), 0, arena));
-        }
         let text = if first == b'"' { scanner.string()? } else { scanner.skip()? };
         Ok(if first == b'n' { Datum::Null } else { convert.apply(Datum::Text(text), arena) })
     }
 
-    #[inline(never)]
     fn read_nested<'a>(&self, first: u8, scanner: &mut Scanner<'a>) -> Scanned<Datum<'a>> {
         let arena = scanner.arena;
         match (self, first) {
@@ -97,12 +91,16 @@ impl Shape {
 impl Members {
     pub fn of(fields: &[FieldRef]) -> Option<Members> {
         let shapes = fields.iter().map(|field| Shape::of(field.data_type())).collect::<Option<_>>()?;
-        Some(Members { names: fields.iter().map(|field| fold_case(field.name())).collect(), shapes })
+        Some(Members::new(fields.iter().map(|field| fold_case(field.name())).collect(), shapes))
     }
 
     /// Members that are all read as text.
     pub fn as_text(names: &[String]) -> Members {
-        Members { names: names.to_vec(), shapes: vec![Shape::Scalar(Convert::Same); names.len()] }
+        Members::new(names.to_vec(), vec![Shape::Scalar(Convert::Same); names.len()])
+    }
+
+    fn new(names: Vec<String>, shapes: Vec<Shape>) -> Members {
+        Members { spellings: names.iter().map(|name| Spelling::of(name)).collect(), names, shapes }
     }
 
     /// Fills `values`, one for each member, from a JSON object. `null` counts as an empty object.
@@ -121,24 +119,37 @@ impl Members {
     fn read_members<'a>(&self, scanner: &mut Scanner<'a>, values: &mut [Datum<'a>]) -> Scanned<()> {
         let mut likely = 0;
         scanner.items(b'}', |scanner| {
-            let Some(index) = self.find(scanner.key()?, likely) else { return scanner.skip().map(drop) };
-            let value = self.shapes[index].read(scanner)?;
-            let unambiguous = values[index].is_null() || values[index] == value;
-            values[index] = if unambiguous { value } else { Datum::Error("it is given twice, with different values") };
+            // Members mostly come in the order of their declaration.
+            let is_likely = self.spellings.get(likely).is_some_and(|spelling| scanner.eat_key(spelling));
+            let Some(index) = (if is_likely { Some(likely) } else { self.find(scanner.key()?) }) else {
+                return scanner.skip().map(drop);
+            };
             likely = index + 1;
+            let (shape, place) = (&self.shapes[index], &mut values[index]);
+            match (shape, scanner.peek()) {
+                _ if !place.is_null() => {}
+                (Shape::Scalar(Convert::Same), b'"') => return scanner.string().map(|text| *place = Datum::Text(text)),
+                (Shape::Scalar(Convert::ParseExact(to)), b'0'..=b'9') if let Some(value) = scanner.small_number(to) => {
+                    *place = Datum::Int(value);
+                    return Ok(());
+                }
+                _ => {}
+            }
+            let value = shape.read(scanner)?;
+            *place = if place.is_null() || *place == value {
+                value
+            } else {
+                Datum::Error("it is given twice, with different values")
+            };
             Ok(())
         })
     }
 
-    /// Members mostly come in the order of their declaration, so the search starts at `likely`.
     #[inline(always)]
-    fn find(&self, key: &[u8], likely: usize) -> Option<usize> {
+    fn find(&self, key: &[u8]) -> Option<usize> {
         let is_key = |name: &String| {
-            name.len() == key.len() && (name.as_bytes() == key || name.as_bytes().eq_ignore_ascii_case(key))
+            name.len() == key.len() && name.bytes().zip(key).all(|(own, byte)| own == byte.to_ascii_lowercase())
         };
-        if self.names.get(likely).is_some_and(is_key) {
-            return Some(likely);
-        }
         self.names.iter().position(is_key).or_else(|| if key.is_ascii() { None } else { self.find_unicode(key) })
     }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::Arena;
+use crate::exact::Exact;
 use crate::limits::JSON_DEPTH;
 
 /// Why a text is not the JSON that was expected.
@@ -26,6 +27,33 @@ impl fmt::Display for Malformed {
 }
 
 pub(super) type Scanned<T> = Result<T, Malformed>;
+
+/// The bytes of `"name":` as two words that may overlap, so that a key is recognised without being scanned.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Spelling {
+    words: [u128; 2],
+    /// The bits that must match: none past the end, and not the one that gives a letter its case.
+    masks: [u128; 2],
+    length: usize,
+}
+
+impl Spelling {
+    pub fn of(name: &str) -> Spelling {
+        let spelled = format!("{}:", serde_json::Value::from(name));
+        if spelled.len() > 32 || spelled.contains('\\') {
+            return Spelling { words: [1; 2], masks: [0; 2], length: 0 };
+        }
+        let mask = |byte: u8| if byte.is_ascii_alphabetic() { !0x20 } else { 0xff };
+        let pack = |each: &dyn Fn(u8) -> u8| {
+            [0, spelled.len().saturating_sub(16)].map(|start| {
+                u128::from_le_bytes(std::array::from_fn(|at| {
+                    spelled.as_bytes().get(start + at).map_or(0, |&byte| each(byte))
+                }))
+            })
+        };
+        Spelling { words: pack(&|byte| byte & mask(byte)), masks: pack(&mask), length: spelled.len() }
+    }
+}
 
 pub(super) struct Scanner<'a> {
     bytes: &'a [u8],
@@ -110,6 +138,22 @@ impl<'a> Scanner<'a> {
         }
         let key = self.string()?;
         if self.eat(b':') { Ok(key) } else { Err(self.unexpected()) }
+    }
+
+    /// Moves past the key and its colon if they are spelled just so.
+    #[inline(always)]
+    pub fn eat_key(&mut self, spelling: &Spelling) -> bool {
+        self.peek();
+        let matches = |half: usize| {
+            let word =
+                self.bytes.get(self.at + half * spelling.length.saturating_sub(16)..).and_then(<[u8]>::first_chunk);
+            word.is_some_and(|word| u128::from_le_bytes(*word) & spelling.masks[half] == spelling.words[half])
+        };
+        let found = matches(0) && matches(1);
+        if found {
+            self.at += spelling.length;
+        }
+        found
     }
 
     /// Moves to the next quote, backslash, control character or byte that is not ASCII.
@@ -232,22 +276,24 @@ impl<'a> Scanner<'a> {
         if self.at > start { Ok(()) } else { Err(self.unexpected()) }
     }
 
-    /// The commonest value, in one pass: a positive integer of at most 18 digits.
+    /// The commonest number, in one pass: at most 18 plain digits that fit `to`. Anything else is left unread.
     #[inline(always)]
-    pub fn small_integer(&mut self) -> Option<i64> {
-        let (mut at, mut value) = (self.at, 0i64);
-        let end = loop {
-            match self.bytes.get(at) {
-                Some(digit @ b'0'..=b'9') => value = value.wrapping_mul(10).wrapping_add(i64::from(digit - b'0')),
-                end => break end.copied(),
+    pub fn small_number(&mut self, to: &Exact) -> Option<i64> {
+        let (bytes, start, mut value) = (self.bytes, self.at, 0i64);
+        let mut digits = |mut at: usize| {
+            while let Some(digit @ b'0'..=b'9') = bytes.get(at) {
+                value = value.wrapping_mul(10).wrapping_add(i64::from(digit - b'0'));
+                at += 1;
             }
-            at += 1;
+            at
         };
-        let whole = at - self.at <= 18 && !matches!(end, Some(b'.' | b'e' | b'E'));
-        whole.then(|| {
-            self.at = at;
-            value
-        })
+        let point = digits(start);
+        let end = if bytes.get(point) == Some(&b'.') { digits(point + 1) } else { point };
+        let is_plain = end - start <= 18 && end != point + 1 && (bytes[start] != b'0' || point == start + 1);
+        if !is_plain || matches!(bytes.get(end), Some(b'e' | b'E')) {
+            return None;
+        }
+        to.rescale_small(value, end.saturating_sub(point + 1) as i64).inspect(|_| self.at = end)
     }
 
     #[inline(always)]

@@ -117,16 +117,22 @@ impl AggregateDecoder {
         };
         let mut shares: Vec<_> = (0..workers).map(share).collect();
         let [keys, versions, ids] = [AGGREGATE_ID, VERSION, EVENT_ID].map(|column| envelope.columns[column]);
-        for (&row, place) in rows.iter().zip(places) {
+        // In a loop of their own, several hashes are under way at once.
+        let hash = |&row: &u32| {
+            let key_hash = xxh3_64(keys[row as usize].as_bytes().unwrap_or_default());
+            (key_hash, key_hash ^ xxh3_64(ids[row as usize].as_bytes().unwrap_or_default()).rotate_left(32))
+        };
+        let hashes: Vec<_> = rows.iter().map(hash).collect();
+        for ((&row, place), &(key_hash, id_hash)) in rows.iter().zip(&places).zip(&hashes) {
             let at = row as usize;
-            let key_hash = xxh3_64(keys[at].as_bytes().unwrap_or_default());
+
             let id = ids[at].as_bytes().filter(|id| !id.is_empty());
             let version = if let Datum::Int(version) = versions[at] { version } else { 0 };
             let Deliveries { heads, bodies, .. } = &mut shares[owner(key_hash, workers)];
             keys[at].pack(bodies);
             id.map_or(Datum::Null, Datum::Text).pack(bodies);
 
-            let sound = match place {
+            let sound = match *place {
                 Place::In(group, index) => decoded[group as usize]
                     .pack(index as usize, bodies)
                     .map(|hash| (groups[group as usize].event as u32, hash)),
@@ -137,7 +143,7 @@ impl AggregateDecoder {
                 (Head::POISON, xxh3_64(&batch.identity(at)))
             });
             let id_hash = match id {
-                Some(id) => xxh3_64_with_seed(id, key_hash),
+                Some(_) => id_hash,
                 None => xxh3_64_with_seed([fields_hash, version as u64].map(u64::to_le_bytes).as_flattened(), key_hash),
             };
             let content_hash = if id.is_some() { fields_hash ^ id_hash } else { fields_hash };

@@ -8,7 +8,7 @@ use foldline_model::{Datum, Expr};
 use foldline_plan::aggregate::Event;
 use foldline_plan::binding::Payload;
 use foldline_plan::source::envelope::EVENT_TYPE;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Batch;
 
@@ -73,25 +73,26 @@ impl EventDecoder {
             }
             EventDecoder::Json { current, older } => {
                 let members = if upcasts.is_empty() { current } else { older };
-                let mut columns: Vec<_> = (0..width).map(|_| arena.repeat(Datum::Null, rows.len())).collect();
-                let mut values = vec![Datum::Null; width];
+                // Row by row first: a value that has just been written is slow to copy.
+                let values = arena.repeat(Datum::Null, width * rows.len());
                 for (index, &row) in rows.iter().enumerate() {
                     match batch.payload[0][row as usize] {
                         Datum::Text(text) if text.len() > RECORD_BYTES => {
                             verdicts[index] = Err(arena
                                 .error(format_args!("payload: larger than the limit of {} MiB", RECORD_BYTES >> 20)));
                         }
-                        Datum::Text(text @ [_, ..]) => match members.read(text, &mut values, arena) {
-                            Ok(()) => {
-                                columns.iter_mut().zip(&values).for_each(|(column, value)| column[index] = *value)
+                        Datum::Text(text @ [_, ..]) => {
+                            if let Err(malformed) = members.read(text, &mut values[index * width..][..width], arena) {
+                                verdicts[index] = Err(arena.error(format_args!("payload: {malformed}")));
                             }
-                            Err(malformed) => verdicts[index] = Err(arena.error(format_args!("payload: {malformed}"))),
-                        },
+                        }
                         Datum::Error(message) => verdicts[index] = Err(arena.error(format_args!("payload: {message}"))),
                         _ => {}
                     }
                 }
-                frame.columns.extend(columns.into_iter().map(|column| &*column));
+                frame
+                    .columns
+                    .extend((0..width).map(|field| &*arena.collect(values.chunks_exact(width).map(|row| row[field]))));
             }
         }
 
@@ -101,23 +102,25 @@ impl EventDecoder {
         }
 
         let type_hash = event.name.as_ref().map(|name| xxh3_64(name.as_bytes()));
-        let mut packed = Vec::with_capacity(256);
-        for (index, verdict) in verdicts.iter_mut().enumerate().filter(|(_, verdict)| verdict.is_ok()) {
-            packed.clear();
-            let checked = event.fields.iter().zip(&frame.columns[first..]).try_for_each(|(field, column)| {
-                let value = column[index];
-                value.pack(&mut packed);
-                match value {
-                    Datum::Error(message) => Err(arena.error(format_args!("payload.{}: {message}", field.name()))),
-                    Datum::Null | Datum::Nested(_) => missing(value, field)
-                        .map_or(Ok(()), |path| Err(arena.error(format_args!("payload.{path} is missing")))),
-                    _ => Ok(()),
+        for (verdict, &row) in verdicts.iter_mut().zip(rows) {
+            if let Ok(hash) = verdict {
+                *hash = type_hash.unwrap_or_else(|| {
+                    xxh3_64(envelope.columns[EVENT_TYPE][row as usize].as_bytes().unwrap_or_default())
+                });
+            }
+        }
+        for (field, column) in event.fields.iter().zip(&frame.columns[first..]) {
+            for (verdict, value) in verdicts.iter_mut().zip(*column) {
+                let Ok(hash) = verdict else { continue };
+                *hash = value.hash(*hash);
+                if let Datum::Error(message) = value {
+                    *verdict = Err(arena.error(format_args!("payload.{}: {message}", field.name())));
+                } else if matches!(value, Datum::Null | Datum::Nested(_))
+                    && let Some(path) = missing(*value, field)
+                {
+                    *verdict = Err(arena.error(format_args!("payload.{path} is missing")));
                 }
-            });
-            let seed = type_hash.unwrap_or_else(|| {
-                xxh3_64(envelope.columns[EVENT_TYPE][rows[index] as usize].as_bytes().unwrap_or_default())
-            });
-            *verdict = checked.map(|()| xxh3_64_with_seed(&packed, seed));
+            }
         }
         Decoded { verdicts, carried: frame.evaluate(&event.carried) }
     }

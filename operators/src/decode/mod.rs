@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use foldline_model::expr::Frame;
-use foldline_model::records::{Flaw, Records};
+use foldline_model::records::{Flaw, Records, Witness};
 use foldline_model::{Arena, Datum, columns};
 use foldline_plan::Plan;
 use foldline_plan::binding::{Binding, Payload};
@@ -43,7 +43,7 @@ pub struct Decoder {
 
 /// A batch as columns.
 struct Batch<'a> {
-    records: &'a Records,
+    witness: Witness<'a>,
     /// The columns that the binding reads.
     frame: Frame<'a>,
     /// The source's envelope.
@@ -51,6 +51,10 @@ struct Batch<'a> {
     /// JSON text, or the named values that stand in for it.
     payload: Vec<&'a [Datum<'a>]>,
     nulls: &'a [Datum<'a>],
+}
+
+fn may_lack(source: &Source, column: usize) -> bool {
+    matches!(column, EVENT_ID | OCCURRED_AT) || (column == VERSION && source.by_arrival)
 }
 
 impl Batch<'_> {
@@ -69,7 +73,7 @@ impl Batch<'_> {
         aggregate: Option<&str>,
         has_envelope: bool,
     ) -> (u128, foldline_model::Row) {
-        let evidence = self.records.evidence(row, self.frame.arena);
+        let evidence = self.witness.evidence(row);
         let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
         optional(aggregate).pack(&mut identity);
         let known =
@@ -82,11 +86,12 @@ impl Batch<'_> {
     #[inline]
     fn envelope_fault(&self, source: &Source, row: usize) -> Option<String> {
         for column in AGGREGATE_ID..=OCCURRED_AT {
-            let may_lack = matches!(column, EVENT_ID | OCCURRED_AT) || (column == VERSION && source.by_arrival);
             let name = || source.envelope[column].field.name();
             match self.envelope[column][row] {
                 Datum::Error(message) => return Some(format!("{}: {message}", name())),
-                Datum::Null | Datum::Text([]) if !may_lack => return Some(format!("{} is missing", name())),
+                Datum::Null | Datum::Text([]) if !may_lack(source, column) => {
+                    return Some(format!("{} is missing", name()));
+                }
                 _ => {}
             }
         }
@@ -115,7 +120,7 @@ impl Decoder {
         let nulls = &*arena.repeat(Datum::Null, rows);
         let envelope = self.binding.envelope.iter();
         let batch = Batch {
-            records: &records,
+            witness: Witness::new(&records, arena),
             envelope: envelope
                 .map(|value| if value.as_literal() == Some(Datum::Null) { nulls } else { value.evaluate_batch(&frame) })
                 .collect(),
@@ -132,7 +137,20 @@ impl Decoder {
         let kept = self.binding.filter.as_ref().map(|filter| filter.evaluate_batch(&batch.frame));
         let (mut readable, mut strays, mut skipped) = (Vec::with_capacity(rows), Vec::new(), 0);
         let mut flaws = records.flaws.iter().peekable();
-        for row in 0..rows {
+        // Usually every record is sound, which a look down each column shows much sooner than one along each row.
+        let is_usual = |column: usize| {
+            batch.envelope[column].iter().all(|value| match value {
+                Datum::Int(number) => column != VERSION || *number >= source.first_version,
+                Datum::Text([_, ..]) => true,
+                Datum::Null => may_lack(source, column),
+                _ => false,
+            })
+        };
+        let all_sound = kept.is_none() && records.flaws.is_empty() && (AGGREGATE_ID..=OCCURRED_AT).all(is_usual);
+        if all_sound {
+            readable.extend(0..rows as u32);
+        }
+        for row in readable.len()..rows {
             let flaw = flaws.next_if(|(flawed, _)| *flawed as usize == row).map(|(_, flaw)| flaw);
             let fault = match (flaw, kept.map(|kept| kept[row])) {
                 (Some(Flaw::Unreadable(detail)), _) => Some(detail.clone()),
@@ -160,22 +178,26 @@ impl Decoder {
         for decoder in &self.aggregates {
             let aggregate = &self.plan.aggregates[decoder.index];
             let envelope = decoder.envelope(&batch);
-            let conditions = aggregate.condition.as_ref().map(|condition| condition.evaluate_batch(&envelope));
             let mut taken = readable.clone();
-            taken.retain(|&row| {
-                let verdict = conditions.map_or(Datum::Bool(true), |conditions| conditions[row as usize]);
-                routed[row as usize] |= verdict.is_true() || verdict.is_error();
-                if let Datum::Error(message) = verdict {
-                    strays.push(batch.stray(
-                        row as usize,
-                        Reason::Unreadable,
-                        &format!("where: {message}"),
-                        Some(&aggregate.name),
-                        true,
-                    ));
-                }
-                verdict.is_true()
-            });
+            if let Some(condition) = &aggregate.condition {
+                let verdicts = condition.evaluate_batch(&envelope);
+                taken.retain(|&row| {
+                    let (row, verdict) = (row as usize, verdicts[row as usize]);
+                    routed[row] |= verdict.is_true() || verdict.is_error();
+                    if let Datum::Error(message) = verdict {
+                        strays.push(batch.stray(
+                            row,
+                            Reason::Unreadable,
+                            &format!("where: {message}"),
+                            Some(&aggregate.name),
+                            true,
+                        ));
+                    }
+                    verdict.is_true()
+                });
+            } else {
+                routed.fill(true);
+            }
             if self.pass.aggregates.contains(&decoder.index) {
                 let shares = decoder.decode(aggregate, &batch, &envelope, &taken, workers);
                 contents.iter_mut().zip(shares).for_each(|(contents, share)| contents.deliveries.push(share));

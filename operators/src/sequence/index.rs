@@ -45,13 +45,14 @@ impl Shard {
         (hash << IGNORED_BITS >> self.shift) as usize
     }
 
+    /// The matching entry, or the position of the vacancy that ends the search.
     #[inline(always)]
-    fn probe(&self, hash: u64, matches: impl Fn(Entry) -> bool) -> Result<Entry, Vacancy> {
+    fn probe(&self, hash: u64, matches: impl Fn(Entry) -> bool) -> Result<Entry, usize> {
         let mut position = self.home(hash);
         loop {
             let entry = self.entries[position];
             if entry.occupant == 0 {
-                return Err(Vacancy(position));
+                return Err(position);
             }
             if entry.hash == hash && matches(entry) {
                 return Ok(entry);
@@ -60,21 +61,20 @@ impl Shard {
         }
     }
 
+    #[inline(always)]
+    fn place(&mut self, entry: Entry) {
+        if let Err(position) = self.probe(entry.hash, |_| false) {
+            self.entries[position] = entry;
+        }
+    }
+
     #[cold]
     fn grow(&mut self) {
         let mut grown = Shard { occupied: self.occupied, ..Shard::with_capacity(self.entries.len() * 2) };
-        for entry in self.entries.iter().filter(|entry| entry.occupant != 0) {
-            if let Err(Vacancy(position)) = grown.probe(entry.hash, |_| false) {
-                grown.entries[position] = *entry;
-            }
-        }
+        self.entries.iter().filter(|entry| entry.occupant != 0).for_each(|entry| grown.place(*entry));
         *self = grown;
     }
 }
-
-/// Where an entry that was not found belongs, until the next insertion.
-#[derive(Clone, Copy)]
-pub(super) struct Vacancy(usize);
 
 pub(super) struct Index(Box<[Shard; SHARDS]>);
 
@@ -88,20 +88,18 @@ impl Index {
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
         let shard = &self.0[hash as usize % SHARDS];
-        let home = shard.entries.as_ptr().wrapping_add(shard.home(hash));
-        prefetch(home);
-        prefetch(home.wrapping_add(3));
+        prefetch(shard.entries.as_ptr().wrapping_add(shard.home(hash)));
     }
 
     #[inline(always)]
-    pub fn find(&self, hash: u64, matches: impl Fn(Entry) -> bool) -> Result<Entry, Vacancy> {
-        self.0[hash as usize % SHARDS].probe(hash, matches)
+    pub fn find(&self, hash: u64, matches: impl Fn(Entry) -> bool) -> Option<Entry> {
+        self.0[hash as usize % SHARDS].probe(hash, matches).ok()
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, vacancy: Vacancy, entry: Entry) {
+    pub fn insert(&mut self, entry: Entry) {
         let shard = &mut self.0[entry.hash as usize % SHARDS];
-        shard.entries[vacancy.0] = entry;
+        shard.place(entry);
         shard.occupied += 1;
         if shard.occupied * 4 >= shard.entries.len() * 3 {
             shard.grow();

@@ -8,26 +8,27 @@
 
 mod backlog;
 mod changes;
+mod inbox;
 mod index;
 
 use foldline_model::expr::Scope;
 use foldline_model::fold::{Folder, Outcome};
-use foldline_model::records::{Evidence, Records};
+use foldline_model::records::{Evidence, Records, Witness};
 use foldline_model::row::Unpack;
 use foldline_model::{Arena, Cell, Datum, Expr, Row};
 use foldline_plan::Plan;
 use foldline_plan::aggregate::Aggregate;
 use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
-use smallvec::SmallVec;
 
 use self::backlog::{Backlog, Parked};
 pub(crate) use self::changes::Changes;
+use self::inbox::Inbox;
 use self::index::{Entry, Index, prefetch};
 use crate::findings::{self, Reason};
 use crate::parcel::{Deliveries, Head};
 
-/// How many deliveries ahead the indexes are prefetched; the slots they lead to, half as many.
-const LOOK_AHEAD: usize = 16;
+/// How many deliveries ahead an aggregate is prefetched.
+const LOOK_AHEAD: usize = 10;
 
 /// One aggregate, in one cache line. Its state lies beside those of the others.
 #[repr(align(64))]
@@ -37,6 +38,14 @@ struct Slot {
     /// The version that it waits for.
     next: i64,
     backlog: Option<Box<Backlog>>,
+}
+
+impl Slot {
+    /// A packed text starts with its length, so only the same key is a prefix of a delivery's body.
+    #[inline(always)]
+    fn has_key(&self, body: &[u8]) -> bool {
+        body.starts_with(&self.key)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -50,8 +59,7 @@ struct Marks {
 #[derive(Default)]
 pub(crate) struct Sequencer {
     by_key: Index,
-    /// The id of each applied event, with a check of its version and content.
-    inbox: Index,
+    inbox: Inbox,
     slots: Vec<Slot>,
     marks: Vec<Marks>,
     cells: Vec<Cell>,
@@ -81,78 +89,86 @@ impl Sequencer {
         let Deliveries { heads, bodies, .. } = deliveries;
         let (arena, width, mut start) = (context.arena, context.aggregate.state.initial.len(), 0);
         context.changes.counts.deliveries += heads.len() as u64;
+        // Looked up together, the keys wait for memory at the same time. Only their hashes are compared here.
+        heads.iter().for_each(|head| self.by_key.prefetch(head.key_hash));
+        let guesses: Vec<_> =
+            heads.iter().map(|head| self.by_key.find(head.key_hash, |_| true).map(Entry::slot)).collect();
+        let (mut inputs, witness) = (Vec::new(), Witness::new(records, arena));
         for (position, head) in heads.iter().enumerate() {
-            if let Some(later) = heads.get(position + LOOK_AHEAD) {
-                self.by_key.prefetch(later.key_hash);
-                self.inbox.prefetch(later.id_hash);
-            }
-            if let Some(Ok(entry)) =
-                heads.get(position + LOOK_AHEAD / 2).map(|soon| self.by_key.find(soon.key_hash, |_| true))
-            {
-                let state = self.cells.as_ptr().wrapping_add(entry.slot() * width);
-                prefetch(self.slots.as_ptr().wrapping_add(entry.slot()));
+            if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
+                let state = self.cells.as_ptr().wrapping_add(slot * width);
+                prefetch(self.slots.as_ptr().wrapping_add(slot));
                 prefetch(state);
                 prefetch(state.wrapping_add(width.saturating_sub(1)));
+                self.inbox.prefetch(slot, heads[position + LOOK_AHEAD].id_hash);
             }
 
             let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
-            let slot = self.slot_of(head, body, context.aggregate);
-            let mut head = *head;
-            if context.aggregate.by_arrival && !self.number(slot, &mut head, body) {
-                context.changes.counts.duplicates += 1;
-                continue;
-            }
-            self.judge(slot, &head, body, || records.evidence(head.row as usize, arena), context);
+            let slot = guesses[position].filter(|&slot| self.slots[slot].has_key(body));
+            let slot = slot.unwrap_or_else(|| self.slot_of(head, body, context.aggregate));
+            let numbered;
+            let head = if context.aggregate.by_arrival {
+                let Some(version) = self.number(slot, head, body) else {
+                    context.changes.counts.duplicates += 1;
+                    continue;
+                };
+                numbered = Head { version, ..*head };
+                &numbered
+            } else {
+                head
+            };
+            self.judge(slot, head, body, &mut inputs, || witness.evidence(head.row as usize), context);
             if self.slots[slot].backlog.is_some() {
                 self.release(slot, context);
             }
         }
     }
 
-    #[inline(always)]
     fn slot_of(&mut self, head: &Head, body: &[u8], aggregate: &Aggregate) -> usize {
-        // A packed text starts with its length, so only the same key is a prefix of the body.
-        let found = self.by_key.find(head.key_hash, |entry| body.starts_with(&self.slots[entry.slot()].key));
-        found.map(Entry::slot).unwrap_or_else(|vacancy| {
+        let found = self.by_key.find(head.key_hash, |entry| self.slots[entry.slot()].has_key(body));
+        found.map(Entry::slot).unwrap_or_else(|| {
             let mut rest = Unpack::new(body);
             rest.next();
             let key = Row::new(&body[..body.len() - rest.rest().len()]);
-            self.by_key.insert(vacancy, Entry::new(head.key_hash, self.slots.len(), 0));
+            self.inbox.add_slot();
+            self.by_key.insert(Entry::new(head.key_hash, self.slots.len(), 0));
             self.slots.push(Slot { key, next: aggregate.first_version, backlog: None });
             self.marks.push(Marks::default());
-            self.cells.extend_from_slice(&aggregate.state.initial);
+            let first = self.cells.len();
+            self.cells.resize_with(first + aggregate.state.initial.len(), Cell::default);
+            self.cells[first..].clone_from_slice(&aggregate.state.initial);
             self.slots.len() - 1
         })
     }
 
-    /// Gives a delivery without a version the next number, unless its id has been seen.
-    fn number(&mut self, slot: usize, head: &mut Head, body: &[u8]) -> bool {
+    /// The next number for a delivery without a version, unless its id has been seen.
+    fn number(&mut self, slot: usize, head: &Head, body: &[u8]) -> Option<i64> {
         if Unpack::new(body).nth(1).is_some_and(|id| !id.is_null()) {
-            let Err(vacancy) = self.inbox.find(head.id_hash, |entry| entry.slot() == slot) else { return false };
-            self.inbox.insert(vacancy, Entry::new(head.id_hash, slot, 0));
+            if self.inbox.find(slot, head.id_hash).is_some() {
+                return None;
+            }
+            self.inbox.insert(slot, head.id_hash, 0);
         }
         let Slot { next, backlog, .. } = &self.slots[slot];
-        head.version =
-            backlog.as_ref().and_then(|backlog| backlog.highest()).map_or(*next, |highest| (highest + 1).max(*next));
-        true
+        Some(backlog.as_ref().and_then(|backlog| backlog.highest()).map_or(*next, |highest| (highest + 1).max(*next)))
     }
 
-    /// Decides one delivery. The first test that matches is the verdict.
+    /// Decides one delivery. The first test that matches is the verdict. `inputs` is scratch space.
     #[inline(always)]
-    fn judge(
+    fn judge<'a>(
         &mut self,
         slot: usize,
         head: &Head,
-        body: &[u8],
+        body: &'a [u8],
+        inputs: &mut Vec<Datum<'a>>,
         evidence: impl FnOnce() -> Evidence,
         context: &mut Context,
     ) {
         let Slot { next, ref backlog, .. } = self.slots[slot];
         let check = ((head.content_hash ^ (head.version as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 32) as u32;
-        let seen = (!context.aggregate.by_arrival).then(|| self.inbox.find(head.id_hash, |entry| entry.slot() == slot));
-        let was_applied = head.version < next
-            && head.event != Head::POISON
-            && matches!(seen, Some(Ok(entry)) if entry.check == check);
+        let by_arrival = context.aggregate.by_arrival;
+        let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash) };
+        let was_applied = seen == Some(check) && head.version < next && head.event != Head::POISON;
         if was_applied || backlog.as_ref().is_some_and(|backlog| backlog.knows(head)) {
             context.changes.counts.duplicates += 1;
             return;
@@ -168,15 +184,15 @@ impl Sequencer {
             self.arrivals += 1;
             let parked = Parked { arrival: self.arrivals, head: *head, body: body.into(), evidence: evidence() };
             return self.slots[slot].backlog.get_or_insert_default().park(parked);
-        } else if let Some(Ok(_)) = seen {
+        } else if seen.is_some() {
             self.slots[slot].next = next.saturating_add(1);
             (Reason::RepeatedId, "the aggregate applied this event id at an earlier version".into())
         } else {
-            match self.apply(slot, head, body, context) {
+            match self.apply(slot, head, body, inputs, context) {
                 Err(detail) => (Reason::Poison, detail),
                 Ok(()) => {
-                    if let Some(Err(vacancy)) = seen {
-                        self.inbox.insert(vacancy, Entry::new(head.id_hash, slot, check));
+                    if !by_arrival {
+                        self.inbox.insert(slot, head.id_hash, check);
                     }
                     return;
                 }
@@ -189,22 +205,31 @@ impl Sequencer {
     }
 
     #[inline(always)]
-    fn apply(&mut self, slot: usize, head: &Head, body: &[u8], context: &mut Context) -> Result<(), String> {
+    fn apply<'a>(
+        &mut self,
+        slot: usize,
+        head: &Head,
+        body: &'a [u8],
+        inputs: &mut Vec<Datum<'a>>,
+        context: &mut Context,
+    ) -> Result<(), String> {
         let (state, event, arena) =
             (&context.aggregate.state, &context.aggregate.events[head.event as usize], context.arena);
-        let mut inputs = SmallVec::<[Datum; KNOWN_TO_FOLD + 9]>::new();
-        for value in Unpack::new(body) {
-            inputs.push(value);
-            if inputs.len() == 1 {
-                inputs.push(Datum::Int(head.version));
-            }
+
+        if KNOWN_TO_FOLD + event.carried.len() > inputs.len() {
+            inputs.resize(KNOWN_TO_FOLD + event.carried.len(), Datum::Null);
         }
+        // The body starts with the aggregate id, whose place is before the version's.
+        let (inputs, mut values) = (&mut inputs[..], Unpack::new(body));
+        values.next_into(&mut inputs[0]);
+        inputs[1] = Datum::Int(head.version);
+        inputs[2..KNOWN_TO_FOLD + event.carried.len()].iter_mut().for_each(|input| values.next_into(input));
         let cells = &mut self.cells[slot * state.initial.len()..][..state.initial.len()];
-        self.marks[slot].has_row = self.folder.apply(state, &event.rule, &inputs, cells, arena)? == Outcome::Kept;
+        self.marks[slot].has_row = self.folder.apply(state, &event.rule, inputs, cells, arena)? == Outcome::Kept;
         self.slots[slot].next = head.version.saturating_add(1);
         context.changes.counts.applied += 1;
         for (tap, columns) in &event.taps {
-            context.changes.tap(*tap, columns, &Scope { columns: &inputs, state: cells, variables: &[], arena }, 1);
+            context.changes.tap(*tap, columns, &Scope { columns: inputs, state: cells, variables: &[], arena }, 1);
         }
         Ok(())
     }
@@ -239,7 +264,7 @@ impl Sequencer {
                 context.changes.counts.parked -= 1;
                 context.changes.counts.released += 1;
                 let Parked { head, body, evidence, .. } = *parked;
-                self.judge(slot, &head, &body, || evidence, context);
+                self.judge(slot, &head, &body, &mut Vec::new(), || evidence, context);
             }
         }
     }

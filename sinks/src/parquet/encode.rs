@@ -26,7 +26,9 @@ pub(super) fn encode(
     let (mut arena, mut totals) = (Arena::default(), vec![i256::ZERO; table.fields.len()]);
     for batch in snapshot.split(rows, BATCH_ROWS, BATCH_BYTES) {
         arena.reset();
-        let values = columns::transpose(snapshot.rows(batch), table.fields.len(), &arena);
+        // Sorted rows lie all over memory. Copying them first lets the processor fetch many at once.
+        let rows: Vec<_> = snapshot.rows(batch).map(|row| arena.bytes(row)).collect();
+        let values = columns::transpose(rows.into_iter(), table.fields.len(), &arena);
         let mut arrays = Vec::new();
         for ((values, field), total) in values.iter().zip(&table.fields).zip(&mut totals) {
             arrays.push(columns::build(values, field.data_type())?);
