@@ -197,12 +197,9 @@ impl Store {
         self.request("delete", path, |path| async move { if_found(self.client.delete(&path).await) }).await?;
         if let Location::Local(root) = &self.location {
             let _ = std::fs::remove_file(root.join(format!("{path}#1")));
-            let _ = root
-                .join(path)
-                .ancestors()
-                .skip(1)
-                .take_while(|folder| folder != root)
-                .try_for_each(std::fs::remove_dir);
+            for folder in root.join(path).ancestors().skip(1).take_while(|folder| folder != root) {
+                let _ = std::fs::remove_dir(folder);
+            }
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Signatures of the functions whose library forms would put exact numbers through a float.
+//! Signatures of the functions whose library forms would put exact numbers through a float, or refuse them.
 //!
 //! These only tell the planner a result's type. Lowering replaces each call with an exact kernel.
 
@@ -37,6 +37,7 @@ pub(super) fn scalars() -> Vec<Arc<ScalarUDF>> {
         ("ceil", &["ceiling"]),
         ("divide", &[]),
         ("list_sum", &["array_sum"]),
+        ("array_append", &["list_append", "array_push_back", "list_push_back"]),
     ];
     functions.map(|(name, aliases)| Arc::new(native(name, aliases, TypeSignature::VariadicAny).into())).into()
 }
@@ -57,6 +58,7 @@ impl Native {
                 "write divide(a, b, 2, 'half_even'): two integers or decimals, the places to keep, and how to round"
             }
             "list_sum" => "it takes one list of numbers",
+            "array_append" => "it takes a list and an item",
             "avg" => "it takes a number; CAST text first",
             _ => "it takes a number and, optionally, how many places to keep; CAST text first",
         };
@@ -73,7 +75,11 @@ impl Native {
             ("divide", [left, right, _, _]) if is_exact(left) && is_exact(right) => {
                 constant(2).filter(|scale| (0..=MAX_PRECISION.into()).contains(scale)).map(|scale| widest(scale as i8))
             }
-            ("divide", _) => None,
+            ("array_append", [list, value]) => types::item_type(list).map(|item| match item {
+                DataType::Null => types::list_of((*value).clone()),
+                _ => types::list_of(types::widen(item, value).unwrap_or_else(|| item.clone())),
+            }),
+            ("divide" | "array_append", _) => None,
             (_, [DataType::Null, ..]) => Some(BIGINT),
             ("list_sum", [list]) => match types::item_type(list)? {
                 item if item.is_floating() => Some(DataType::Float64),

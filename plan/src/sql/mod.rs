@@ -6,6 +6,7 @@
 mod call;
 mod catalog;
 mod functions;
+mod normalise;
 mod parse;
 mod problem;
 mod query;

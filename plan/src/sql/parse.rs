@@ -1,18 +1,16 @@
-//! Parses SQL, enforces its limits, and gives names and numbers one spelling.
+//! Parses SQL within its limits.
 
 use std::ops::ControlFlow;
 
-use datafusion_sql::sqlparser::ast::{self, Ident, VisitMut, VisitorMut};
+use datafusion_sql::sqlparser::ast::{self, Ident, VisitMut};
 use datafusion_sql::sqlparser::dialect::DuckDbDialect;
 use datafusion_sql::sqlparser::parser::{Parser, ParserError};
 use datafusion_sql::sqlparser::tokenizer::{Token, Tokenizer};
-use foldline_model::exact::{parse_any, power_of_ten};
 use foldline_model::limits::{EXPRESSION_DEPTH, EXPRESSION_SIZE};
-use foldline_model::render::decimal;
-use foldline_model::types::fold_case;
 
+use super::catalog;
+use super::normalise::{Normaliser, PARAMETER};
 use super::problem::{too_deep, too_large};
-use super::{catalog, unsupported};
 use crate::mistake::Problem;
 
 pub(crate) fn parser(text: &str) -> Result<Parser<'static>, Problem> {
@@ -118,6 +116,16 @@ impl Formula {
 pub(crate) struct Query {
     pub(super) syntax: Box<ast::Query>,
     tables: Vec<String>,
+    pub(super) mentions: Mentions,
+}
+
+/// How a query names columns, which the planner's tree no longer shows.
+#[derive(Default)]
+pub(super) struct Mentions {
+    /// Names without a table's before them; `*` for all.
+    pub bare: Vec<String>,
+    /// Names after a table's; `*` for all.
+    pub qualified: Vec<String>,
 }
 
 impl Query {
@@ -125,175 +133,11 @@ impl Query {
         let mut parser = parser(text)?;
         let (syntax, mut normaliser) = finish(parser.parse_query()?, parser)?;
         normaliser.tables.retain(|table| !normaliser.common_tables.contains(table));
-        Ok(Query { syntax, tables: normaliser.tables })
+        Ok(Query { syntax, tables: normaliser.tables, mentions: normaliser.mentions })
     }
 
     /// The tables that it names, apart from its own CTEs.
     pub fn tables(&self) -> &[String] {
         &self.tables
     }
-}
-
-/// Starts the name of a lambda's parameter, which thus never meets a column's.
-const PARAMETER: char = 'λ';
-
-#[derive(Default)]
-struct Normaliser {
-    depth: usize,
-    parameters: Vec<String>,
-    functions: Vec<String>,
-    tables: Vec<String>,
-    common_tables: Vec<String>,
-}
-
-fn string(text: String) -> ast::Expr {
-    ast::Expr::value(ast::Value::SingleQuotedString(text))
-}
-
-/// A plain spelling for a number that the planner would make unsigned, or give a negative scale.
-fn respell(number: &str) -> Option<String> {
-    let digits = number.replace('_', "");
-    if !digits.contains(['e', 'E']) && (digits.contains('.') || digits.parse::<i64>().is_ok()) {
-        return None;
-    }
-    let plain = parse_any(digits.as_bytes()).and_then(|(value, scale)| match scale {
-        1..=38 => Some((value, scale)),
-        _ => Some((value.checked_mul(power_of_ten(-scale)?)?, 0)),
-    });
-    Some(match plain.filter(|(value, _)| Some(*value) < power_of_ten(38)) {
-        Some((value, 0)) if i64::try_from(value).is_err() => {
-            format!("CAST('{value}' AS DECIMAL({}, 0))", value.ilog10() + 1)
-        }
-        Some((value, scale)) => decimal(value, scale),
-        None if digits.contains(['e', 'E']) => format!("CAST('{digits}' AS DOUBLE)"),
-        None => format!("CAST('{digits}' AS DECIMAL(38, 0))"),
-    })
-}
-
-impl VisitorMut for Normaliser {
-    type Break = Problem;
-
-    fn pre_visit_ident(&mut self, ident: &mut Ident) -> ControlFlow<Problem> {
-        ident.value = fold_case(&ident.value);
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Problem> {
-        let refuse = |what: &str, word: &str| ControlFlow::Break(unsupported(what).near(word));
-        self.depth += 1;
-        match &query.with {
-            _ if query.limit_clause.is_some() || query.fetch.is_some() => {
-                refuse("LIMIT or OFFSET, as opposed to top-k through row_number(),", "limit")
-            }
-            _ if query.order_by.is_some() => refuse("ORDER BY, since a table has no order,", "order"),
-            Some(with) if with.recursive => refuse("WITH RECURSIVE", "recursive"),
-            _ => ControlFlow::Continue(()),
-        }?;
-        // A CTE hides a table of its name only from what comes after it.
-        for common in query.with.iter_mut().flat_map(|with| &mut with.cte_tables) {
-            common.materialized = None;
-            let name = fold_case(&common.alias.name.value);
-            let reads_name = |table: &ast::ObjectName| {
-                if last_name(table) == name { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            };
-            if ast::visit_relations(&common.query, reads_name).is_continue() {
-                self.common_tables.push(name);
-            }
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_query(&mut self, _: &mut ast::Query) -> ControlFlow<Problem> {
-        self.depth -= 1;
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_table_factor(&mut self, factor: &mut ast::TableFactor) -> ControlFlow<Problem> {
-        match factor {
-            ast::TableFactor::Table { sample: Some(_), .. } | ast::TableFactor::Derived { sample: Some(_), .. } => {
-                return ControlFlow::Break(unsupported("TABLESAMPLE").near("tablesample"));
-            }
-            // This dialect reads UNNEST in FROM as a table function.
-            ast::TableFactor::Table {
-                name,
-                args: Some(ast::TableFunctionArgs { args, .. }),
-                alias,
-                with_ordinality: false,
-                ..
-            }
-            | ast::TableFactor::Function { name, args, alias, with_ordinality: false, .. }
-                if last_name(name) == "unnest" =>
-            {
-                let lists = args.iter().filter_map(|arg| match arg {
-                    ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(list)) => Some(list.clone()),
-                    _ => None,
-                });
-                let (alias, array_exprs) = (alias.take(), lists.collect());
-                *factor = ast::TableFactor::UNNEST {
-                    alias,
-                    array_exprs,
-                    with_offset: false,
-                    with_offset_alias: None,
-                    with_ordinality: false,
-                };
-            }
-            ast::TableFactor::Table { name, .. } => self.tables.push(last_name(name)),
-            _ => {}
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<Problem> {
-        self.depth += 1;
-        match expr {
-            _ if self.depth > EXPRESSION_DEPTH => return ControlFlow::Break(too_deep()),
-            ast::Expr::Lambda(lambda) if lambda.params.len() != 1 => {
-                return ControlFlow::Break(unsupported("a lambda with several parameters"));
-            }
-            ast::Expr::Lambda(lambda) => {
-                let mut parameter = lambda.params[0].clone();
-                self.parameters.push(fold_case(&parameter.name.value));
-                parameter.name = Ident::with_quote('"', format!("{PARAMETER}{}", fold_case(&parameter.name.value)));
-                lambda.params = ast::OneOrManyWithParens::One(parameter);
-            }
-            ast::Expr::Function(function) => self.functions.push(last_name(&function.name)),
-            _ => {}
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<Problem> {
-        self.depth -= 1;
-        let names = match expr {
-            ast::Expr::Identifier(name) => std::slice::from_ref(name),
-            ast::Expr::CompoundIdentifier(names) => names,
-            ast::Expr::Lambda(_) => {
-                self.parameters.pop();
-                &[]
-            }
-            ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(number, _), .. }) => {
-                if let Some(respelled) = respell(number).and_then(|text| parser(&text).ok()?.parse_expr().ok()) {
-                    *expr = respelled;
-                }
-                &[]
-            }
-            _ => &[],
-        };
-        // The planner looks for a lambda's parameter only in a name without dots.
-        if let Some((first, fields)) = names.split_first().filter(|(first, _)| self.parameters.contains(&first.value)) {
-            let root = ast::Expr::Identifier(Ident::with_quote('"', format!("{PARAMETER}{}", first.value)));
-            let access_chain: Vec<_> =
-                fields.iter().map(|field| ast::AccessExpr::Dot(string(field.value.clone()))).collect();
-            *expr = if access_chain.is_empty() {
-                root
-            } else {
-                ast::Expr::CompoundFieldAccess { root: Box::new(root), access_chain }
-            };
-        }
-        ControlFlow::Continue(())
-    }
-}
-
-fn last_name(name: &ast::ObjectName) -> String {
-    name.0.last().and_then(ast::ObjectNamePart::as_ident).map(|name| fold_case(&name.value)).unwrap_or_default()
 }

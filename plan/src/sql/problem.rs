@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 use datafusion_common::{DataFusionError, SchemaError};
 use datafusion_sql::sqlparser::parser::ParserError;
-use foldline_model::limits::{EXPRESSION_DEPTH, EXPRESSION_SIZE};
+use foldline_model::limits::{EXPRESSION_DEPTH, EXPRESSION_SIZE, VIEW_STEPS};
 use foldline_model::types;
 
 use crate::mistake::{Place, Problem};
@@ -27,6 +27,10 @@ pub(super) fn too_large() -> Problem {
         format!("the SQL is larger than the limit of {EXPRESSION_SIZE} terms"),
         "move long lists into a reference table",
     )
+}
+
+pub(super) fn too_many_steps() -> Problem {
+    Problem::new(format!("the query has more than the limit of {VIEW_STEPS} steps"), "make views of its parts")
 }
 
 pub(super) fn cannot_convert(from: &DataType, to: &DataType) -> Problem {

@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, FieldRef};
 use datafusion_common::{DFSchema, NullHandling};
 use datafusion_expr::expr::{AggregateFunction, WindowFunctionDefinition};
 use datafusion_expr::planner::ContextProvider;
-use datafusion_expr::{Distinct, Expr as Sql, JoinType, LogicalPlan};
+use datafusion_expr::{Distinct, Expr as Sql, JoinConstraint, JoinType, LogicalPlan};
 use datafusion_optimizer::AnalyzerRule;
 use datafusion_optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion_sql::sqlparser::ast;
@@ -13,6 +13,8 @@ use foldline_model::limits::VIEW_STEPS;
 use foldline_model::types::{self, BIGINT, fold_case};
 use foldline_model::{Datum, Expr, Op};
 
+use super::parse::Mentions;
+use super::problem::too_many_steps;
 use super::scalar::Lowering;
 use super::{Catalog, Listing, Query, assign, guarded_planning, storable, unsupported};
 use crate::aggregate::Aggregate;
@@ -34,7 +36,9 @@ impl Query {
             let logical = catalog.planner().sql_statement_to_plan(ast::Statement::Query(self.syntax.clone()))?;
             count_steps(&logical, &mut 0)?;
             let logical = TypeCoercion::new().analyze(logical, catalog.options())?;
-            Translation { catalog, lateral: None }.translate(&logical)?.finish(logical.schema().fields(), aggregates)
+            Translation { catalog, mentions: &self.mentions, lateral: None }
+                .translate(&logical)?
+                .finish(logical.schema().fields(), aggregates)
         }))
     }
 }
@@ -61,10 +65,7 @@ impl Listing {
 fn count_steps(plan: &LogicalPlan, count: &mut usize) -> Result<(), Problem> {
     *count += 1;
     if *count > VIEW_STEPS {
-        return Err(Problem::new(
-            format!("the query has more than the limit of {VIEW_STEPS} steps"),
-            "make views of its parts",
-        ));
+        return Err(too_many_steps());
     }
     plan.inputs().into_iter().try_for_each(|input| count_steps(input, count))
 }
@@ -134,6 +135,7 @@ impl Partial {
 
 struct Translation<'a> {
     catalog: &'a Catalog,
+    mentions: &'a Mentions,
     /// The left side of `FROM t, UNNEST(t.list)` while the right side is translated.
     lateral: Option<(Partial, DFSchema)>,
 }
@@ -250,7 +252,44 @@ impl Translation<'_> {
         let condition = (!conditions.is_empty()).then(|| Expr::chain(Binary::And, conditions));
         let types = [&left.relation.types[..], &right.relation.types].concat();
         let step = Step::Join(Join { keys: Default::default(), outer, condition });
-        Ok(Partial { relation: Relation { step, inputs: vec![left.relation, right.relation], types }, values })
+        let relation = Relation { step, inputs: vec![left.relation, right.relation], types };
+        let mut values: Vec<_> = values.into_iter().zip(types_of(&schema)).collect();
+        if join.join_constraint == JoinConstraint::Using && outer != [false; 2] {
+            join.on.iter().try_for_each(|pair| self.merge_using(pair, outer[1], &schema, &mut values))?;
+        }
+        Ok(Partial::select(relation, values))
+    }
+
+    /// A column of USING is that of whichever side has a row, but the planner just picks one side's.
+    /// Unless the query also asks for a side's own, both are made the merged one.
+    fn merge_using(
+        &self,
+        (left, right): &(Sql, Sql),
+        keeps_right: bool,
+        schema: &DFSchema,
+        values: &mut [Typed],
+    ) -> Result<(), Problem> {
+        let columns = [left, right].map(|side| side.column_refs().into_iter().next());
+        let [Some(left), Some(right)] = columns else { return Ok(()) };
+        let names = |mentions: &[String], name: &str| mentions.iter().any(|mention| mention == name);
+        let (Mentions { bare, qualified }, name) = (self.mentions, &left.name);
+        let positions = [schema.index_of_column(left)?, schema.index_of_column(right)?];
+        let [left, right] = positions.map(|position| values[position].clone());
+        let asks_for_a_side = names(qualified, name) || names(qualified, "*");
+        if asks_for_a_side && !names(bare, "*") && !(keeps_right && names(bare, name)) {
+            return Ok(());
+        }
+        if asks_for_a_side || left.1 != right.1 {
+            let message = format!("an outer join USING ({name}) cannot tell the merged column from each side's here");
+            return Err(Problem::new(
+                message,
+                format!("join with ON, and write coalesce(a.{name}, b.{name}) for the merged one"),
+            )
+            .near("using"));
+        }
+        let merged = Expr::binary(Binary::Coalesce, left.0, right.0);
+        positions.into_iter().for_each(|position| values[position].0 = merged.clone());
+        Ok(())
     }
 
     fn unnest(&mut self, unnest: &datafusion_expr::Unnest) -> Result<Partial, Problem> {

@@ -83,7 +83,7 @@ impl Parser for Csv {
         &self.names
     }
 
-    fn parse<'a>(&self, records: &mut dyn Iterator<Item = &'a [u8]>, batch: &mut Cells) {
+    fn parse(&self, records: &mut dyn Iterator<Item = &[u8]>, batch: &mut Cells) {
         let mut line = Line::new(self.delimiter);
         for record in records {
             match line.read(record) {

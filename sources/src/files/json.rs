@@ -44,7 +44,7 @@ impl Parser for Json {
         &self.names
     }
 
-    fn parse<'a>(&self, records: &mut dyn Iterator<Item = &'a [u8]>, batch: &mut Cells) {
+    fn parse(&self, records: &mut dyn Iterator<Item = &[u8]>, batch: &mut Cells) {
         let arena = Arena::default();
         let mut values = vec![Datum::Null; self.names.len()];
         for record in records {

@@ -42,7 +42,7 @@ pub(super) trait Parser: Send + Sync {
     fn names(&self) -> &[String];
 
     /// Adds each record's cells, or its flaw, to `batch`.
-    fn parse<'a>(&self, records: &mut dyn Iterator<Item = &'a [u8]>, batch: &mut Cells);
+    fn parse(&self, records: &mut dyn Iterator<Item = &[u8]>, batch: &mut Cells);
 
     /// Whether a file's last record, which has no line break after it, was cut short.
     fn is_cut_short(&self, record: &[u8]) -> bool;
