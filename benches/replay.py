@@ -48,11 +48,13 @@ def apart(work: Callable[..., None], *arguments: object) -> None:
 def rewrite(query: str, source: Path, target: Path) -> None:
     target.mkdir()
     files = {"files": f"{source}/*.parquet", "target": f"{target}/part.parquet"}
+    duckdb.execute("SET enable_progress_bar = false")
     duckdb.execute(f"COPY ({query}) TO $target (FORMAT parquet, COMPRESSION zstd)", files)
 
 
 def compare(out: Path, answers: list[Path]) -> None:
     with duckdb.connect() as database:
+        database.execute("SET enable_progress_bar = false")
         database.execute((out / "duckdb.sql").read_text())
         for table, query in ANSWERS.items():
             files = [f"{answer}/{table}.parquet" for answer in answers]

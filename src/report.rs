@@ -11,7 +11,11 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
 /// Writes to standard output. A reader that has gone away is no failure of the run.
 pub fn say(text: String) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+    if let Err(error) = writeln!(std::io::stdout(), "{text}")
+        && error.kind() != std::io::ErrorKind::BrokenPipe
+    {
+        note(format!("warning: cannot write to standard output: {error}"));
+    }
 }
 
 /// Writes to standard error.

@@ -11,6 +11,7 @@ use crate::types::{self, fold_case, is_binary, is_text, item_type};
 use crate::{Arena, Datum};
 
 /// A double with more significant digits than this no longer says which number was meant.
+/// Up to four places of the target count among them, or a large amount could lose its cents unseen.
 const FLOAT_DIGITS: i64 = 15;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -153,11 +154,14 @@ impl Convert {
             (Convert::ExactToFloat { scale }, _) => Datum::Float(exact_to_float(number, *scale)),
             (Convert::FloatToExact(to), Datum::Float(value)) => match parse_any(format!("{value:e}").as_bytes()) {
                 Some((digits, scale))
-                    if Some(digits.abs()) < power_of_ten(FLOAT_DIGITS) && value.abs() < (1u64 << 53) as f64 =>
+                    if Some(digits.abs()) < power_of_ten(FLOAT_DIGITS)
+                        && value.abs() < 10f64.powi(FLOAT_DIGITS as i32 - i32::from(to.scale.min(4))) =>
                 {
                     to.rescale(digits, scale, arena)
                 }
-                _ => arena.error(format_args!("the double {value:?} is not an exact number; round() it first")),
+                _ => arena.error(format_args!(
+                    "the double {value:?} has too many digits to be exact; round() it, or avoid doubles"
+                )),
             },
             (Convert::Time { from, to, range }, Datum::Int(value)) => {
                 let converted =

@@ -121,7 +121,9 @@ impl Exact {
     pub fn parse<'a>(&self, text: &[u8], arena: &'a Arena) -> Datum<'a> {
         match parse_short(text).or_else(|| parse_any(text.trim_ascii())) {
             Some((value, scale)) => self.rescale(value, scale, arena),
-            None => arena.error(format_args!("{} is not a {}", excerpt(text), types::name(&self.data_type))),
+            None => {
+                arena.error(format_args!("{} is not a number of type {}", excerpt(text), types::name(&self.data_type)))
+            }
         }
     }
 

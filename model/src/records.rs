@@ -1,10 +1,10 @@
 //! A batch of records as a source read them, and the evidence that a reject keeps of one.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -62,6 +62,9 @@ pub struct Witness<'a> {
     records: &'a Records,
     arena: &'a Arena,
     layout: OnceCell<Rc<Layout>>,
+    /// How many records have been asked for, and whole columns once that is many.
+    asked: Cell<usize>,
+    columns: OnceCell<Vec<&'a [Datum<'a>]>>,
 }
 
 struct Layout {
@@ -71,20 +74,27 @@ struct Layout {
 
 impl<'a> Witness<'a> {
     pub fn new(records: &'a Records, arena: &'a Arena) -> Self {
-        Witness { records, arena, layout: OnceCell::new() }
+        Witness { records, arena, layout: OnceCell::new(), asked: Cell::new(0), columns: OnceCell::new() }
     }
 
     /// Copies what is needed to show one record later, after the batch has gone.
-    pub fn evidence(&self, row: usize) -> Evidence {
+    /// `attached` shares its allocation.
+    pub fn evidence(&self, row: usize, attached: &[u8]) -> Evidence {
         let Records { origin, batch, .. } = self.records;
         let kept = if origin.has_text { &batch.columns()[batch.num_columns() - 1..] } else { batch.columns() };
-        let values: SmallVec<[&Datum; 16]> =
-            kept.iter().map(|array| &columns::read(array, row..row + 1, self.arena)[0]).collect();
-        let mut packed =
-            Vec::with_capacity(values.iter().map(|value| 9 + value.as_bytes().map_or(0, <[u8]>::len)).sum());
+        let read = |array: &'a ArrayRef, rows| columns::read(array, rows, self.arena);
+        let values: SmallVec<[&Datum; 16]> = if self.asked.replace(self.asked.get() + 1) < batch.num_rows() / 32 + 4 {
+            kept.iter().map(|array| &read(array, row..row + 1)[0]).collect()
+        } else {
+            let columns = self.columns.get_or_init(|| kept.iter().map(|array| read(array, 0..array.len())).collect());
+            columns.iter().map(|column| &column[row]).collect()
+        };
+        let size: usize = values.iter().map(|value| value.as_bytes().map_or(9, |bytes| 5 + bytes.len())).sum();
+        let mut packed = Vec::with_capacity(attached.len() + size);
+        packed.extend_from_slice(attached);
         values.iter().for_each(|value| value.pack(&mut packed));
         let layout = self.layout.get_or_init(|| Rc::new(Layout { origin: origin.clone(), schema: batch.schema() }));
-        Evidence { layout: layout.clone(), position: self.records.position(row), packed }
+        Evidence { layout: layout.clone(), position: self.records.position(row), packed, attached: attached.len() }
     }
 }
 
@@ -93,9 +103,15 @@ pub struct Evidence {
     layout: Rc<Layout>,
     position: u64,
     packed: Vec<u8>,
+    /// How many of the first bytes are not the record.
+    attached: usize,
 }
 
 impl Evidence {
+    pub fn attached(&self) -> &[u8] {
+        &self.packed[..self.attached]
+    }
+
     pub fn source(&self) -> &str {
         &self.layout.origin.source
     }
@@ -106,10 +122,11 @@ impl Evidence {
 
     /// The record's own text, or else a JSON object of the columns that were read.
     pub fn raw(&self) -> String {
+        let record = &self.packed[self.attached..];
         let raw = if self.layout.origin.has_text {
-            Unpack::new(&self.packed).next().and_then(|text| render::text(text, &DataType::Binary))
+            Unpack::new(record).next().and_then(|text| render::text(text, &DataType::Binary))
         } else {
-            render::text(Datum::Nested(&self.packed), &DataType::Struct(self.layout.schema.fields().clone()))
+            render::text(Datum::Nested(record), &DataType::Struct(self.layout.schema.fields().clone()))
         };
         raw.unwrap_or_default()
     }

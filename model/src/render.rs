@@ -80,6 +80,9 @@ pub fn text(datum: Datum, data_type: &DataType) -> Option<String> {
         }
         (Datum::Int(value), DataType::Timestamp(unit, _)) => time(value, units_a_second(*unit))
             .map_or(value.to_string(), |time| time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
+        (Datum::Int(value), DataType::Time32(unit) | DataType::Time64(unit)) => {
+            time(value, units_a_second(*unit)).map_or(value.to_string(), |time| time.time().to_string())
+        }
         (number, _) => decimal(number.as_exact()?, Exact::of(data_type).map_or(0, |exact| exact.scale.into())),
     })
 }

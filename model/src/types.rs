@@ -60,7 +60,7 @@ pub fn storable(data_type: &DataType) -> Option<DataType> {
         }
         Date32 | Date64 => Date32,
         Timestamp(..) => timestamp(),
-        Null | Map(..) => TEXT,
+        Null | Map(..) | Time32(_) | Time64(_) => TEXT,
         Dictionary(_, values) => storable(values)?,
         Struct(fields) if !fields.is_empty() => {
             let fields = fields.iter().map(|part| Some(field(fold_case(part.name()), storable(part.data_type())?)));

@@ -46,8 +46,8 @@ pub fn is_resolved(reject: &Row) -> bool {
     reject.get(RESOLVED_COLUMN).is_true()
 }
 
-pub(crate) fn gap(aggregate: &str, id: Datum, missing_version: i64, parked: usize) -> Row {
-    Row::pack([Datum::text(aggregate), id, Datum::Int(missing_version), Datum::Int(parked as i64)])
+pub(crate) fn gap(aggregate: &str, id: Datum, missing_version: i64, parked: u32) -> Row {
+    Row::pack([Datum::text(aggregate), id, Datum::Int(missing_version), Datum::Int(parked.into())])
 }
 
 pub(crate) fn error(view: &str, detail: &str, key: Option<&str>) -> Row {

@@ -36,6 +36,7 @@ struct Worker {
     strays: HashSet<u128>,
     changes: Changes,
     arena: Arena,
+    has_ended: bool,
 }
 
 impl Worker {
@@ -59,25 +60,28 @@ impl Worker {
     }
 
     /// Closes the open tick if `tick` is later. `None` is the end of the input.
-    fn advance(&mut self, tick: Option<Tick>) {
+    /// Returns false if it must be called again, before anything more is folded.
+    fn advance(&mut self, tick: Option<Tick>) -> bool {
         if tick.is_some_and(|tick| tick <= self.changes.tick) {
-            return;
+            return true;
         }
-        for (sequencer, aggregate) in self.sequencers.iter_mut().zip(&self.plan.aggregates) {
-            if tick.is_none() {
-                sequencer.end_of_input();
-            }
-            sequencer.close_tick(&mut Context { aggregate, arena: &self.arena, changes: &mut self.changes });
+        if tick.is_none() && !std::mem::replace(&mut self.has_ended, true) {
+            self.sequencers.iter_mut().for_each(Sequencer::end_of_input);
         }
-        match tick {
-            Some(tick) => self.changes.tick = tick,
-            None => self.sequencers.clear(),
+        let mut sequencers = self.sequencers.iter_mut().zip(&self.plan.aggregates);
+        let is_closed = sequencers.all(|(sequencer, aggregate)| {
+            sequencer.close_tick(&mut Context { aggregate, arena: &self.arena, changes: &mut self.changes })
+        });
+        if is_closed {
+            self.changes.tick = tick.unwrap_or(self.changes.tick);
         }
+        is_closed
     }
 }
 
 pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>) -> Folded<'scope> {
     let mut builder = OperatorBuilder::new("Fold".into(), parcels.scope());
+    let again = parcels.scope().activator_for(builder.operator_info().address);
     let mut input = builder.new_input(parcels, Exchange::new(|parcel: &Parcel| parcel.worker as u64));
     let mut worker = Worker {
         plan: plan.clone(),
@@ -85,6 +89,7 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
         strays: HashSet::new(),
         changes: Changes::new(plan.taps.len()),
         arena: Arena::default(),
+        has_ended: false,
     };
     let (mut outputs, streams): (Vec<_>, Vec<_>) =
         worker.changes.ports.iter().map(|_| builder.new_output::<Vec<Update>>()).unzip();
@@ -97,8 +102,13 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
             input.for_each(|_, parcels| {
                 parcels.drain(..).for_each(|parcel| waiting.entry(parcel.chunk).or_default().push_back(parcel))
             });
-            while let Some(parcel) = waiting.get_mut(&next_chunk).and_then(VecDeque::pop_front) {
-                worker.advance(Some(parcel.tick));
+            let mut is_closing = false;
+            while let Some(parcel) = waiting.get_mut(&next_chunk).and_then(|parcels| {
+                parcels.pop_front_if(|parcel| {
+                    is_closing = !worker.advance(Some(parcel.tick));
+                    !is_closing
+                })
+            }) {
                 match parcel.contents {
                     Some(contents) => worker.fold(contents),
                     None => {
@@ -108,7 +118,7 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
                 }
             }
             let frontier = frontiers[0].frontier().first().copied();
-            worker.advance(frontier);
+            is_closing = is_closing || !worker.advance(frontier);
             shared_counts.set(worker.changes.counts);
 
             for ((messages, output), capability) in
@@ -119,7 +129,9 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
                 drop(session);
                 capability.downgrade(&worker.changes.tick);
             }
-            if frontier.is_none() {
+            if is_closing {
+                again.activate();
+            } else if frontier.is_none() {
                 capabilities.clear();
             }
         }

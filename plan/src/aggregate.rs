@@ -10,7 +10,7 @@ use crate::declare::{self, loosen};
 use crate::document::Entry;
 use crate::mistake::Problem;
 use crate::relation::Input;
-pub use crate::rule::{Event, Upcast};
+pub use crate::rule::{Event, Upcast, WRITTEN};
 use crate::source::{Source, envelope, standard_envelope};
 use crate::sql::{Catalog, Formula, Listing, Namespace};
 

@@ -122,7 +122,9 @@ pub enum Payload {
 impl Payload {
     /// The expression for a declared field among named values. A type that cannot convert gives errors.
     pub fn field(values: &[(String, Typed)], field: &FieldRef) -> Expr {
-        let Some((_, (value, from))) = values.iter().find(|(name, _)| name == field.name()) else {
+        let Some((_, (value, from))) =
+            values.iter().find(|(name, _)| name == field.name().trim_start_matches(crate::aggregate::WRITTEN))
+        else {
             return Expr::literal(Datum::Null);
         };
         Convert::between(from, field.data_type()).map(|convert| value.clone().convert(convert)).unwrap_or_else(|| {

@@ -118,6 +118,16 @@ fn split_join(join: &mut Join, above: &mut Vec<Expr>, left_width: usize) -> Resu
     };
     let local = |expr: &Expr| expr.substitute(&|column| Expr::column(column.checked_sub(left_width).unwrap_or(column)));
     let mut on = join.condition.take().map(Expr::conjuncts).unwrap_or_default();
+    // Comparing a side's column drops the rows in which that side is padding, so there is no need to make them.
+    for operand in above
+        .iter()
+        .filter(|condition| matches!(condition.as_binary(), Some(Binary::Compare(_))))
+        .flat_map(|condition| &condition.args)
+    {
+        if let Some(column) = operand.as_column() {
+            join.outer[usize::from(column < left_width)] = false;
+        }
+    }
     let is_inner = join.outer == [false; 2];
     if is_inner {
         on.append(above);

@@ -11,7 +11,10 @@ use crate::declare::{self, loosen};
 use crate::document::Entry;
 use crate::mistake::Problem;
 use crate::source::envelope;
-use crate::sql::{self, Formula, Namespace};
+use crate::sql::{self, Formula, Namespace, Path};
+
+/// Starts the name of a field that is read as text just as the event has it, whatever its declaration.
+pub const WRITTEN: &str = "written.";
 
 #[derive(Debug)]
 pub struct Event {
@@ -162,10 +165,10 @@ impl Event {
         let mut formula = Formula::parse(text)?;
         let mut names = self.names(aggregate);
         let is_undeclared = |name: &String| self.fields.iter().all(|field| field.name() != name);
-        for path in formula
-            .take_paths(|path| matches!(&path.0[..], [first, name, ..] if first == "payload" && is_undeclared(name)))
-        {
-            let value = Expr::column(aggregate.envelope.len() + self.slot(&path.0[1]));
+        let is_text = |path: &Path| matches!(&path.0[..], [first, name, ..] if first == "written" || (first == "payload" && is_undeclared(name)));
+        for path in formula.take_paths(is_text) {
+            let name = if path.0[0] == "written" { format!("{WRITTEN}{}", path.0[1]) } else { path.0[1].clone() };
+            let value = Expr::column(aggregate.envelope.len() + self.slot(&name));
             names.add(types::field(path.name(), TEXT), sql::json_path(value, &path.0[2..]));
         }
         let target = self.slot(&fold_case(target));

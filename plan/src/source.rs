@@ -2,8 +2,9 @@
 
 use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::types::{self, BIGINT, TEXT, fold_case};
+use foldline_model::{Datum, Expr};
 
-use crate::aggregate::Aggregate;
+use crate::aggregate::{Aggregate, WRITTEN};
 use crate::binding::{Needs, Requirement};
 use crate::document::Entry;
 use crate::files::Files;
@@ -48,6 +49,13 @@ impl RecordFormula {
         let mut formula = Formula::parse(text)?;
         formula.check_functions()?;
         Ok(RecordFormula { paths: formula.take_paths(|_| true), formula })
+    }
+
+    /// Whether it is true of a record that has none of its columns.
+    fn holds_for_nulls(&self) -> bool {
+        let mut names = Namespace::default();
+        self.paths.iter().for_each(|path| names.add(types::field(path.name(), TEXT), Expr::literal(Datum::Null)));
+        self.formula.compile(&names).is_ok_and(|(value, _)| value.as_literal() == Some(Datum::Bool(true)))
     }
 
     /// The type of the result if the record's values are text or, failing that, numbers.
@@ -146,10 +154,15 @@ impl Source {
                 }
             }
         }
+        let first_version = section.get("first_version").and_then(|entry| {
+            let wrong =
+                || Problem::new("`first_version` is out of range", "it is usually 0 or 1, and at most 2^62 from zero");
+            entry.check(Some(entry.integer()?).filter(|first| first.unsigned_abs() <= 1 << 62).ok_or_else(wrong))
+        });
         Source {
             name: entry.name.into(),
             files,
-            first_version: section.get("first_version").and_then(Entry::integer).unwrap_or(1),
+            first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,
             needs_schema_version: false,
@@ -164,8 +177,13 @@ impl Source {
         let mut payload_fields = Vec::new();
         for aggregate in aggregates {
             self.needs_schema_version |= aggregate.events.iter().any(|event| event.schema > Some(1));
-            payload_fields
-                .extend(aggregate.events.iter().flat_map(|event| &event.read).map(|field| field.name().clone()));
+            payload_fields.extend(
+                aggregate
+                    .events
+                    .iter()
+                    .flat_map(|event| &event.read)
+                    .map(|field| field.name().trim_start_matches(WRITTEN).to_string()),
+            );
             for index in aggregate.envelope_read().filter(|&index| index != envelope::VERSION) {
                 let named =
                     self.envelope.iter_mut().filter(|column| column.field.name() == aggregate.envelope[index].name());
@@ -194,7 +212,7 @@ impl Source {
             add(column.field.name(), column.formula.as_ref(), required, vital);
         }
         if let Some(filter) = &self.filter {
-            add("filter", Some(filter), true, false);
+            add("filter", Some(filter), true, !filter.holds_for_nulls());
         }
         match &self.payload {
             PayloadSource::Column => add("payload", None, !payload_fields.is_empty(), true),

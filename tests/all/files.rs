@@ -211,3 +211,23 @@ fn a_damaged_parquet_file_never_crashes_the_program() {
         assert!(is_named || (seed % 6 != 0 && matches!(ran.code, 0 | 3)), "seed {seed}: {} {}", ran.code, ran.error);
     });
 }
+
+#[test]
+fn partition_folders_give_the_columns_that_files_lack() {
+    let project = Project::new(WALLETS);
+    project.write("log/aggregate_id=a%2Fb/version=9/0.parquet", parquet(quarters(1..2).split_off(1), None));
+    project.write(
+        "log/aggregate_id=c/0.json",
+        added("own", 1, "1") + &added("w", 1, "2").replace("aggregate_id", "other"),
+    );
+    project.write("log/Aggregate_Id=d/0.csv", "version,event_type,payload\n1,Added,\"{\"\"amount\"\":3}\"\n").replay(0);
+    assert_eq!(project.table("wallet"), ["a/b|1|0.25", "c|1|2.00", "d|1|3.00", "own|1|1.00"]);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_broken_link_is_an_error() {
+    let project = Project::new(WALLETS);
+    std::os::unix::fs::symlink("/nowhere", project.write("log/a.json", added("w", 1, "1")).path("log/2026")).unwrap();
+    assert_has(&project.replay(1).error, &["log/2026", "broken link"]);
+}

@@ -101,5 +101,8 @@ fn a_reference_table_is_compared_by_type_and_within_its_tolerance() {
         summary["tolerated"],
         serde_json::json!([{ "reconciliation": "bank", "column": "balance", "count": 2, "sum": "0.007" }])
     );
-    assert_has(&project.table("foldline_errors")[0], &["bank|balance: \"lots\" is not a decimal(10,3)|bank.csv:7"]);
+    assert_has(
+        &project.table("foldline_errors")[0],
+        &["bank|balance: \"lots\" is not a number of type decimal(10,3)|bank.csv:7"],
+    );
 }

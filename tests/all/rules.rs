@@ -171,3 +171,9 @@ fn the_raw_record_of_a_reject_can_be_delivered_again() {
     again.write("log/a.json", added("w", 1, "5") + reject.rsplit('|').next().unwrap()).replay(0);
     assert_eq!(again.table("wallet"), ["w|2|3.00"]);
 }
+
+#[test]
+fn an_upcaster_can_read_a_field_as_it_was_written() {
+    let rules = "[aggregates.a]\nfrom = ['log']\nstate.n = 'bigint'\n[aggregates.a.events.E]\nschema = 2\nfields.n = 'bigint'\nset.n = 'payload.n'\nupcast.1.n = 'CAST(written.n AS DECIMAL(9,2)) * 100'";
+    assert_eq!(run_once(rules, &[record("k", 1, "E", r#"{"n": 12.34}"#)]).last("a"), ["k|1|1234"]);
+}

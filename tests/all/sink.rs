@@ -86,7 +86,7 @@ fn old_files_stay_for_the_grace_time_and_only_they_go() {
     assert_eq!(commits(&project), 4);
 
     project.write("pipeline.toml", with_grace("0s")).replay(0);
-    assert_eq!((commits(&project), project.files("out/_foldline").len()), (3, 2));
+    assert_eq!((commits(&project), project.files("out/_foldline").len()), (3, 3));
     assert_eq!([project.read(&format!("{first}.notes")), project.read("out/data/mine.parquet/keep")], ["mine", "x"]);
 }
 
@@ -183,4 +183,20 @@ fn a_kill_at_any_moment_leaves_a_whole_commit() {
         |path| std::fs::read(project.path("out").join(path)).unwrap(),
     );
     assert_eq!(commits(&project), 1, "the next whole run removes what the killed ones left");
+}
+
+#[test]
+fn runs_that_overlap_leave_every_pointer_on_one_commit() {
+    let project = Project::new(&with_grace("0s"));
+    project.write("log/a.json", added("w", 1, "1"));
+    for _ in 0..40 {
+        let start = |_| {
+            project.command(&["replay", "pipeline.toml"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+        };
+        assert!([0; 3].map(start).map(|mut child| child.wait().unwrap().success()).contains(&true));
+        let files = files_of(&project.read("out/duckdb.sql"), "wallet");
+        assert_eq!(project.read("out/athena/wallet/symlink.txt").lines().collect::<Vec<_>>(), files);
+        assert_has(&project.read("out/manifest.json"), &[files[0].split_once("/out/").unwrap().1]);
+        assert_eq!(project.table("wallet"), ["w|1|1.00"]);
+    }
 }

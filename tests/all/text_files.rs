@@ -59,6 +59,8 @@ fn json_as_people_save_it_gives_the_same_table() {
         format!("\u{feff}\n{}", lines.replace('\n', "\r\n \r\n")).into(),
         utf16(&lines),
         serde_json::to_vec(&values).unwrap(),
+        lines.replace('\n', "").into(),
+        lines.replace(',', ",\n  ").into(),
         serde_json::to_vec_pretty(&values).unwrap(),
         values.iter().flat_map(|value| serde_json::to_vec_pretty(value).unwrap()).collect(),
     ] {
@@ -76,6 +78,9 @@ fn a_truncated_file_is_an_error_that_names_it() {
         ("a.json", format!("[{},", added("w", 1, "1")).into()),
         ("a.json.gz", half(&gzip(lines.as_bytes()))),
         ("a.json.gz", Vec::new()),
+        ("a.json", gzip(lines.as_bytes())),
+        ("a.json", Vec::new()),
+        ("a.csv", "\n".into()),
         ("a.json.zst", half(&zstd::encode_all(lines.as_bytes(), 1).unwrap())),
         ("a.csv", half(CSV.as_bytes())),
         ("a.csv", CSV.replace("\"2\"", "\"2").into()),
@@ -167,4 +172,26 @@ fn records_are_whole_wherever_the_blocks_are_cut() {
         project.replay(0);
         assert!(project.table("v") == numbered.map(|(n, s)| format!("{n}|{s}")).collect::<Vec<_>>(), "seed {seed}");
     });
+}
+
+#[test]
+fn a_stray_quote_costs_only_its_own_row() {
+    for last in ["\"y z\"", "y"] {
+        let rows = format!(
+            "aggregate_id,version,event_type,amount,note\r\na,1,Added,1,\"5 inch\r\nb,1,Added,2,\r\nc,1,Added,3,{last}\r\n"
+        );
+        let project = own_columns("");
+        project.write("log/a.csv", rows).write("log/b.csv", CSV.replace("\"2\"", "\"1\"2")).replay(3);
+        assert_eq!(project.table("wallet"), ["b|1|2.00", "c|1|3.00", "w|1|1.50"]);
+        assert_has(&project.table("foldline_rejects").join("\n"), &["a.csv:2|a,1,Added,1,\"5 inch\n", "b.csv:3|"]);
+    }
+}
+
+#[test]
+fn a_filter_on_a_member_that_no_record_has_must_not_drop_them_all() {
+    let with = |filter: &str, code| {
+        Project::new(&format!("{WALLETS}filter = \"{filter}\"")).write("log/a.json", added("w", 1, "1")).replay(code)
+    };
+    assert_has(&with("knd <> 'ping'", 1).error, &["no column `knd`"]);
+    assert_eq!(with("deleted IS NULL", 0).counts()[1], 1);
 }

@@ -60,7 +60,7 @@ const QUERIES: &[&str] = &[
     "SELECT tag, sum(x) AS s FROM l, UNNEST(l.tags) AS u(tag) WHERE tag > 0 GROUP BY tag ~ SELECT value, sum(x) FROM l, json_each(l.tags) WHERE value > 0 GROUP BY value",
     "SELECT g, tag FROM l CROSS JOIN UNNEST(tags) AS u(tag) WHERE tag <> x ~ SELECT g, value FROM l, json_each(l.tags) WHERE value <> x",
     "SELECT * FROM (SELECT g, aggregate_id, row_number() OVER (PARTITION BY g ORDER BY x DESC) AS k FROM l) t WHERE k <= 2 \
-     ~ SELECT * FROM (SELECT g, aggregate_id, row_number() OVER (PARTITION BY g ORDER BY x DESC NULLS FIRST, aggregate_id) AS k FROM l) WHERE k <= 2",
+     ~ SELECT * FROM (SELECT g, aggregate_id, row_number() OVER (PARTITION BY g ORDER BY x DESC NULLS LAST, aggregate_id) AS k FROM l) WHERE k <= 2",
     "SELECT g, y FROM (SELECT g, y FROM l) s QUALIFY row_number() OVER (ORDER BY y) < 4 \
      ~ SELECT g, y FROM l ORDER BY y NULLS LAST, g NULLS LAST LIMIT 3",
     "SELECT g, s FROM (SELECT *, row_number() OVER (ORDER BY s DESC NULLS LAST, g NULLS LAST) AS k FROM (SELECT g, sum(x) AS s FROM l GROUP BY g) a) b WHERE k = 2 AND s > 0",
@@ -74,6 +74,9 @@ const QUERIES: &[&str] = &[
     "SELECT g, x, y FROM (SELECT * FROM (SELECT g, x FROM r) z LEFT JOIN (SELECT g, y FROM l) a USING (g)) j ~ SELECT g, r.x, y FROM r LEFT JOIN l USING (g)",
     "SELECT l.g, r.g AS other FROM l FULL JOIN r USING (g)",
     "SELECT g, count(y) AS n FROM l RIGHT JOIN r USING (g) GROUP BY g",
+    "SELECT tag, r.g FROM l, UNNEST(l.tags) u(tag) JOIN r ON r.x = tag ~ SELECT value, r.g FROM l, json_each(l.tags) JOIN r ON r.x = value",
+    "SELECT r.x, t.y FROM r LEFT JOIN (SELECT g, y, row_number() OVER (PARTITION BY g ORDER BY y NULLS LAST) AS k FROM l) t ON t.g = r.g WHERE t.k = 1",
+    "SELECT l.y, r.x FROM l FULL JOIN r ON l.g = r.g AND l.y > 0 WHERE r.x > 0",
     "SELECT CASE WHEN x <> 0 THEN q END AS q FROM (SELECT x, 12 / x AS q FROM l) t",
 ];
 

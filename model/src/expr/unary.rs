@@ -17,6 +17,9 @@ pub enum Unary {
     Abs(Option<Exact>),
     ListSum(Option<Exact>),
     ListLength,
+    Sign,
+    /// An interval in nanoseconds, with a month as 30 days, which is how intervals compare.
+    IntervalLength,
     /// Membership among sorted constants, none of them NULL.
     In(Vec<Cell>),
     Field(usize),
@@ -79,6 +82,15 @@ impl Unary {
                 let numbers =
                     datum.items().filter_map(|item| if let Datum::Float(value) = item { Some(value) } else { None });
                 numbers.reduce(|sum, value| sum + value).map_or(Datum::Null, Datum::Float)
+            }
+            (Unary::Sign, Datum::Float(value)) => Datum::Int(i64::from(value > 0.0) - i64::from(value < 0.0)),
+            (Unary::Sign, _) => Datum::exact(datum.as_exact().unwrap_or_default().signum()),
+            (Unary::IntervalLength, _) => {
+                let bits = datum.as_exact().unwrap_or_default();
+                Datum::exact(
+                    (i128::from(bits as i32) * 30 + i128::from((bits >> 32) as i32)) * 86_400_000_000_000
+                        + (bits >> 64),
+                )
             }
             (Unary::ListLength, _) => Datum::Int(datum.items().count() as i64),
             (Unary::In(values), _) if values.len() <= 8 => Datum::Bool(values.iter().any(|value| value.get() == datum)),

@@ -1,11 +1,11 @@
 //! Decodes the payloads of one type of event: reads the fields, upcasts them, and checks them.
 
 use arrow::datatypes::{DataType, Field};
-use foldline_model::expr::Frame;
+use foldline_model::expr::{Frame, Unary};
 use foldline_model::json::Members;
 use foldline_model::limits::RECORD_BYTES;
 use foldline_model::{Datum, Expr};
-use foldline_plan::aggregate::Event;
+use foldline_plan::aggregate::{Event, WRITTEN};
 use foldline_plan::binding::Payload;
 use foldline_plan::source::envelope::EVENT_TYPE;
 use xxhash_rust::xxh3::xxh3_64;
@@ -96,6 +96,14 @@ impl EventDecoder {
             }
         }
 
+        if let EventDecoder::Json { .. } = self {
+            for (slot, field) in event.read[..width].iter().enumerate() {
+                let Some(name) = field.name().strip_prefix(WRITTEN) else { continue };
+                let member = Unary::JsonMember(Members::as_text(&[name.into()]));
+                frame.columns[first + slot] =
+                    arena.collect(rows.iter().map(|&row| member.apply(batch.payload[0][row as usize], arena)));
+            }
+        }
         for upcast in upcasts {
             let values: Vec<_> = upcast.assignments.iter().map(|(_, value)| value.evaluate_batch(&frame)).collect();
             upcast.assignments.iter().zip(values).for_each(|((slot, _), value)| frame.columns[first + slot] = value);

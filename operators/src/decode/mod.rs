@@ -73,7 +73,7 @@ impl Batch<'_> {
         aggregate: Option<&str>,
         has_envelope: bool,
     ) -> (u128, foldline_model::Row) {
-        let evidence = self.witness.evidence(row);
+        let evidence = self.witness.evidence(row, &[]);
         let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
         optional(aggregate).pack(&mut identity);
         let known =

@@ -42,7 +42,7 @@ impl ReferenceDecoder {
                 Some(detail) => errors.push(findings::error(
                     &self.table.name,
                     &detail,
-                    Some(&Witness::new(records, &arena).evidence(row).position()),
+                    Some(&Witness::new(records, &arena).evidence(row, &[]).position()),
                 )),
                 None => rows.push(Row::pack_with(&mut buffer, values.iter().map(|column| column[row]))),
             }

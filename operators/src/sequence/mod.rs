@@ -6,10 +6,11 @@
 //! - The work for one delivery does not grow with the length of its aggregate's history.
 //! - In each tick an aggregate retracts at most one state row and inserts at most one.
 
-mod backlog;
 mod changes;
 mod inbox;
 mod index;
+mod parking;
+mod rejects;
 
 use foldline_model::expr::Scope;
 use foldline_model::fold::{Folder, Outcome};
@@ -20,10 +21,12 @@ use foldline_plan::Plan;
 use foldline_plan::aggregate::Aggregate;
 use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
 
-use self::backlog::{Backlog, Parked};
 pub(crate) use self::changes::Changes;
 use self::inbox::Inbox;
 use self::index::{Entry, Index, prefetch};
+use self::parking::{Parked, Parking};
+use self::rejects::Rejects;
+use crate::MESSAGE_ROWS;
 use crate::findings::{self, Reason};
 use crate::parcel::{Deliveries, Head};
 
@@ -37,7 +40,7 @@ struct Slot {
     key: Row,
     /// The version that it waits for.
     next: i64,
-    backlog: Option<Box<Backlog>>,
+    rejects: Option<Box<Rejects>>,
 }
 
 impl Slot {
@@ -50,6 +53,7 @@ impl Slot {
 
 #[derive(Clone, Copy, Default)]
 struct Marks {
+    parked: u32,
     has_row: bool,
     /// Whether its rows have been retracted in this tick.
     is_touched: bool,
@@ -66,8 +70,16 @@ pub(crate) struct Sequencer {
     touched: Vec<u32>,
     /// The taps of the state table, with their columns.
     taps: Vec<(usize, Vec<Expr>)>,
-    arrivals: u64,
+    parking: Parking,
     folder: Folder,
+}
+
+enum Verdict {
+    /// Applied, or a duplicate.
+    Settled,
+    /// Unless the same delivery is parked already.
+    Park,
+    Reject(Reason, String),
 }
 
 pub(crate) struct Context<'a> {
@@ -117,8 +129,22 @@ impl Sequencer {
             } else {
                 head
             };
-            self.judge(slot, head, body, &mut inputs, || witness.evidence(head.row as usize), context);
-            if self.slots[slot].backlog.is_some() {
+            match self.judge(slot, head, body, &mut inputs, context) {
+                Verdict::Settled => {}
+                Verdict::Reject(reason, detail) => {
+                    self.reject(slot, head, reason, &detail, &witness.evidence(head.row as usize, body), context)
+                }
+                Verdict::Park => {
+                    let is_new = self
+                        .parking
+                        .park(slot, Parked { head: *head, evidence: witness.evidence(head.row as usize, body) });
+                    self.marks[slot].parked += u32::from(is_new);
+                    context.changes.counts.parked += u64::from(is_new);
+                    context.changes.counts.duplicates += u64::from(!is_new);
+                    continue;
+                }
+            }
+            if self.marks[slot].parked > 0 {
                 self.release(slot, context);
             }
         }
@@ -132,7 +158,7 @@ impl Sequencer {
             let key = Row::new(&body[..body.len() - rest.rest().len()]);
             self.inbox.add_slot();
             self.by_key.insert(Entry::new(head.key_hash, self.slots.len(), 0));
-            self.slots.push(Slot { key, next: aggregate.first_version, backlog: None });
+            self.slots.push(Slot { key, next: aggregate.first_version, rejects: None });
             self.marks.push(Marks::default());
             let first = self.cells.len();
             self.cells.resize_with(first + aggregate.state.initial.len(), Cell::default);
@@ -149,8 +175,10 @@ impl Sequencer {
             }
             self.inbox.insert(slot, head.id_hash, 0);
         }
-        let Slot { next, backlog, .. } = &self.slots[slot];
-        Some(backlog.as_ref().and_then(|backlog| backlog.highest()).map_or(*next, |highest| (highest + 1).max(*next)))
+        let Slot { next, rejects, .. } = &mut self.slots[slot];
+        let Some(rejects) = rejects else { return Some(*next) };
+        rejects.numbered = (rejects.numbered + 1).max(*next);
+        Some(rejects.numbered)
     }
 
     /// Decides one delivery. The first test that matches is the verdict. `inputs` is scratch space.
@@ -161,47 +189,39 @@ impl Sequencer {
         head: &Head,
         body: &'a [u8],
         inputs: &mut Vec<Datum<'a>>,
-        evidence: impl FnOnce() -> Evidence,
         context: &mut Context,
-    ) {
-        let Slot { next, ref backlog, .. } = self.slots[slot];
+    ) -> Verdict {
+        let Slot { next, ref rejects, .. } = self.slots[slot];
         let check = ((head.content_hash ^ (head.version as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 32) as u32;
         let by_arrival = context.aggregate.by_arrival;
         let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash) };
         let was_applied = seen == Some(check) && head.version < next && head.event != Head::POISON;
-        if was_applied || backlog.as_ref().is_some_and(|backlog| backlog.knows(head)) {
+        if was_applied || rejects.as_ref().is_some_and(|rejects| rejects.knows(head)) {
             context.changes.counts.duplicates += 1;
-            return;
+            return Verdict::Settled;
         }
 
         self.touch(slot, context);
-        let (reason, detail) = if head.event == Head::POISON {
-            (Reason::Poison, Unpack::new(body).last().and_then(Datum::as_error).unwrap_or_default().into())
+        if head.event == Head::POISON {
+            Verdict::Reject(
+                Reason::Poison,
+                Unpack::new(body).last().and_then(Datum::as_error).unwrap_or_default().into(),
+            )
         } else if head.version < next {
-            (Reason::Fork, format!("another event took version {} first", head.version))
+            Verdict::Reject(Reason::Fork, format!("another event took version {} first", head.version))
         } else if head.version > next {
-            context.changes.counts.parked += 1;
-            self.arrivals += 1;
-            let parked = Parked { arrival: self.arrivals, head: *head, body: body.into(), evidence: evidence() };
-            return self.slots[slot].backlog.get_or_insert_default().park(parked);
+            Verdict::Park
         } else if seen.is_some() {
-            self.slots[slot].next = next.saturating_add(1);
-            (Reason::RepeatedId, "the aggregate applied this event id at an earlier version".into())
+            self.slots[slot].next = next + 1;
+            Verdict::Reject(Reason::RepeatedId, "the aggregate applied this event id at an earlier version".into())
+        } else if let Err(detail) = self.apply(slot, head, body, inputs, context) {
+            Verdict::Reject(Reason::Poison, detail)
         } else {
-            match self.apply(slot, head, body, inputs, context) {
-                Err(detail) => (Reason::Poison, detail),
-                Ok(()) => {
-                    if !by_arrival {
-                        self.inbox.insert(slot, head.id_hash, check);
-                    }
-                    return;
-                }
+            if !by_arrival {
+                self.inbox.insert(slot, head.id_hash, check);
             }
-        };
-        let mut ids = Unpack::new(body).chain(std::iter::repeat(Datum::Null));
-        let [key, id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
-        let subject = [Datum::text(&context.aggregate.name), key, Datum::Int(head.version), id];
-        self.reject(slot, head, reason, findings::reject(reason, &detail, subject, &evidence()), context.changes);
+            Verdict::Settled
+        }
     }
 
     #[inline(always)]
@@ -226,7 +246,7 @@ impl Sequencer {
         inputs[2..KNOWN_TO_FOLD + event.carried.len()].iter_mut().for_each(|input| values.next_into(input));
         let cells = &mut self.cells[slot * state.initial.len()..][..state.initial.len()];
         self.marks[slot].has_row = self.folder.apply(state, &event.rule, inputs, cells, arena)? == Outcome::Kept;
-        self.slots[slot].next = head.version.saturating_add(1);
+        self.slots[slot].next = head.version + 1;
         context.changes.counts.applied += 1;
         for (tap, columns) in &event.taps {
             context.changes.tap(*tap, columns, &Scope { columns: inputs, state: cells, variables: &[], arena }, 1);
@@ -235,36 +255,49 @@ impl Sequencer {
     }
 
     #[cold]
-    fn reject(&mut self, slot: usize, head: &Head, reason: Reason, row: Row, changes: &mut Changes) {
-        let Slot { next, backlog, .. } = &mut self.slots[slot];
-        let backlog = backlog.get_or_insert_default();
-        backlog.note_reject(head);
-        changes.counts.rejected += 1;
+    fn reject(
+        &mut self,
+        slot: usize,
+        head: &Head,
+        reason: Reason,
+        detail: &str,
+        evidence: &Evidence,
+        context: &mut Context,
+    ) {
+        let mut ids = Unpack::new(evidence.attached());
+        let [key, id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
+        let mut row = findings::reject(
+            reason,
+            detail,
+            [Datum::text(&context.aggregate.name), key, Datum::Int(head.version), id],
+            evidence,
+        );
+        let Slot { next, rejects, .. } = &mut self.slots[slot];
+        let rejects = rejects.get_or_insert_default();
+        rejects.note(head);
         match reason {
-            Reason::Poison if head.version < *next => changes.reject(findings::resolved(&row), 1),
-            Reason::Poison => {
-                backlog.note_unresolved(head.version, row.clone());
-                changes.reject(row, 1);
-            }
-            _ => changes.reject(row, 1),
+            Reason::Poison if head.version < *next => row = findings::resolved(&row),
+            Reason::Poison => rejects.note_unresolved(head.version, row.clone()),
+            _ => {}
         }
+        context.changes.counts.rejected += 1;
+        context.changes.reject(row, 1);
     }
 
     /// Gives parked events their turn for as long as the version advances.
     fn release(&mut self, slot: usize, context: &mut Context) {
-        while let Slot { next, backlog: Some(backlog), .. } = &mut self.slots[slot] {
-            let rivals = backlog.take_turn(*next);
-            if rivals.is_empty() {
-                if backlog.is_empty() {
-                    self.slots[slot].backlog = None;
-                }
-                return;
-            }
-            for parked in rivals {
+        while self.marks[slot].parked > 0
+            && let Some(turn) = self.parking.take_turn(slot, self.slots[slot].next)
+        {
+            for Parked { head, evidence } in turn {
+                self.marks[slot].parked -= 1;
                 context.changes.counts.parked -= 1;
                 context.changes.counts.released += 1;
-                let Parked { head, body, evidence, .. } = *parked;
-                self.judge(slot, &head, &body, &mut Vec::new(), || evidence, context);
+                if let Verdict::Reject(reason, detail) =
+                    self.judge(slot, &head, evidence.attached(), &mut Vec::new(), context)
+                {
+                    self.reject(slot, &head, reason, &detail, &evidence, context);
+                }
             }
         }
     }
@@ -280,7 +313,7 @@ impl Sequencer {
     }
 
     fn publish(&self, slot: usize, copies: isize, context: &mut Context) {
-        let (Slot { key, next, backlog }, width) = (&self.slots[slot], context.aggregate.state.initial.len());
+        let (Slot { key, next, rejects }, width) = (&self.slots[slot], context.aggregate.state.initial.len());
         if self.marks[slot].has_row {
             let columns = [key.get(0), Datum::Int(next - 1)];
             let scope = Scope {
@@ -291,22 +324,30 @@ impl Sequencer {
             };
             self.taps.iter().for_each(|(tap, columns)| context.changes.tap(*tap, columns, &scope, copies));
         }
-        if let Some(parked) = backlog.as_ref().and_then(|backlog| backlog.gap()) {
+        let parked = self.marks[slot].parked;
+        if parked > 0 || rejects.as_ref().is_some_and(|rejects| rejects.has_unresolved()) {
             context.changes.gap(findings::gap(&context.aggregate.name, key.get(0), *next, parked), copies);
         }
     }
 
-    /// Inserts the rows of every aggregate that the tick has touched.
-    pub fn close_tick(&mut self, context: &mut Context) {
-        for slot in std::mem::take(&mut self.touched).into_iter().map(|slot| slot as usize) {
-            let Slot { next, backlog, .. } = &mut self.slots[slot];
-            for reject in backlog.iter_mut().flat_map(|backlog| backlog.take_resolved(*next)) {
+    /// Inserts the rows of aggregates that the tick has touched, and says whether that was all of them.
+    /// It takes a few at a time, so that their rows are used while they are in the cache.
+    pub fn close_tick(&mut self, context: &mut Context) -> bool {
+        for slot in self
+            .touched
+            .split_off(self.touched.len().saturating_sub(4 * MESSAGE_ROWS))
+            .into_iter()
+            .map(|slot| slot as usize)
+        {
+            let Slot { next, rejects, .. } = &mut self.slots[slot];
+            for reject in rejects.iter_mut().flat_map(|rejects| rejects.take_resolved(*next)) {
                 context.changes.reject(findings::resolved(&reject), 1);
                 context.changes.reject(reject, -1);
             }
             self.marks[slot].is_touched = false;
             self.publish(slot, 1, context);
         }
+        self.touched.is_empty()
     }
 
     /// Frees what only further deliveries would need.

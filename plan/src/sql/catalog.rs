@@ -9,7 +9,7 @@ use datafusion_common::{DataFusionError, Result, TableReference};
 use datafusion_expr::logical_plan::builder::LogicalTableSource;
 use datafusion_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, TableSource, Volatility, WindowUDF};
-use datafusion_sql::planner::{ParserOptions, SqlToRel};
+use datafusion_sql::planner::{NullOrdering, ParserOptions, SqlToRel};
 use datafusion_sql::sqlparser::ast;
 use foldline_model::types::{self, fold_case};
 
@@ -83,7 +83,10 @@ impl Catalog {
     pub(super) fn planner(&self) -> SqlToRel<'_, Catalog> {
         SqlToRel::new_with_options(
             self,
-            ParserOptions::new().with_parse_float_as_decimal(true).with_map_string_types_to_utf8view(false),
+            ParserOptions::new()
+                .with_parse_float_as_decimal(true)
+                .with_map_string_types_to_utf8view(false)
+                .with_default_null_ordering(NullOrdering::NullsLast),
         )
     }
 }
@@ -132,6 +135,7 @@ static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
         windows: by_name(windows, WindowUDF::name, WindowUDF::aliases),
         planners: vec![
             Arc::new(functions::FieldNames),
+            Arc::new(super::rewrite::Rewrites),
             Arc::new(datafusion_functions::core::planner::CoreFunctionPlanner::default()),
             Arc::new(datafusion_functions_nested::planner::NestedFunctionPlanner),
             Arc::new(datafusion_functions_nested::planner::FieldAccessPlanner),
@@ -143,6 +147,14 @@ static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
         options: ConfigOptions::default(),
     }
 });
+
+pub(super) fn scalar_function(name: &str) -> Result<&'static ScalarUDF> {
+    LIBRARY
+        .scalars
+        .get(name)
+        .map(|function| &**function)
+        .ok_or_else(|| DataFusionError::Plan(format!("there is no {name}()")))
+}
 
 pub(super) fn check_repeatable(function: &ScalarUDF) -> Result<(), Problem> {
     if function.signature().volatility == Volatility::Immutable {
@@ -179,7 +191,8 @@ impl TypePlanner for Types {
 
 impl ContextProvider for Catalog {
     fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>> {
-        let listing = self.find(name.table()).map_err(|problem| DataFusionError::External(problem.into()))?;
+        let listing =
+            self.find(&name.to_vec().join(".")).map_err(|problem| DataFusionError::External(problem.into()))?;
         let fields = listing.map(|listing| listing.names.fields.clone()).unwrap_or_default();
         Ok(Arc::new(LogicalTableSource::new(Arc::new(Schema::new(fields)))))
     }
@@ -193,7 +206,7 @@ impl ContextProvider for Catalog {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        LIBRARY.scalars.get(name).cloned()
+        LIBRARY.scalars.get(if name == "len" { "length" } else { name }).cloned()
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {

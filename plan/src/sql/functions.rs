@@ -36,6 +36,7 @@ pub(super) fn scalars() -> Vec<Arc<ScalarUDF>> {
         ("floor", &[]),
         ("ceil", &["ceiling"]),
         ("divide", &[]),
+        ("signum", &["sign"]),
         ("list_sum", &["array_sum"]),
         ("array_append", &["list_append", "array_push_back", "list_push_back"]),
     ];
@@ -59,7 +60,7 @@ impl Native {
             }
             "list_sum" => "it takes one list of numbers",
             "array_append" => "it takes a list and an item",
-            "avg" => "it takes a number; CAST text first",
+            "avg" | "signum" => "it takes a number; CAST text first",
             _ => "it takes a number and, optionally, how many places to keep; CAST text first",
         };
         let types: Vec<_> = types.iter().map(|data_type| types::name(data_type)).collect();
@@ -86,7 +87,8 @@ impl Native {
                 item if item.is_integer() || item.is_null() => Some(BIGINT),
                 item => Exact::of(item).map(|exact| widest(exact.scale)),
             },
-            ("list_sum", _) | (_, [_, _, _, ..]) => None,
+            ("signum", [value]) => value.is_numeric().then_some(BIGINT),
+            ("list_sum" | "signum", _) | (_, [_, _, _, ..]) => None,
             (_, [_, places]) if !places.is_integer() => None,
             (_, [value, ..]) if value.is_floating() => Some(DataType::Float64),
             ("avg", [value]) if value.is_integer() => Some(widest(AVERAGE_SCALE)),

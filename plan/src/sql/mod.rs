@@ -10,6 +10,7 @@ mod normalise;
 mod parse;
 mod problem;
 mod query;
+mod rewrite;
 mod scalar;
 
 use arrow::datatypes::{DataType, FieldRef, Schema};
@@ -85,6 +86,7 @@ impl Formula {
     /// Compiles a value for a place of a declared type.
     pub fn compile_as(&self, names: &Namespace, target: &DataType) -> Result<Expr, Problem> {
         let (value, from) = self.compile(names)?;
+        refuse_bytes(&from)?;
         let value = assign(value, &from, target)?;
         match value.as_literal().and_then(Datum::as_error) {
             Some(message) => Err(Problem::new(
@@ -96,13 +98,25 @@ impl Formula {
     }
 }
 
+fn refuse_bytes(data_type: &DataType) -> Result<(), Problem> {
+    if types::is_binary(data_type) {
+        Err(Problem::new("the value is bytes, which a table cannot hold", "write encode(x, 'hex')"))
+    } else {
+        Ok(())
+    }
+}
+
 /// Converts a value to a declared type, exactly.
 pub(crate) fn assign(value: Expr, from: &DataType, to: &DataType) -> Result<Expr, Problem> {
+    // In a struct that is spelled out, a field that would be dropped is a slip.
     if let (DataType::Struct(given), DataType::Struct(declared)) = (innermost(from), innermost(to))
-        && given.iter().enumerate().all(|(index, field)| *field.name() == format!("c{index}"))
-        && declared.find("c0").is_none()
+        && (value.any(&|op| matches!(op, Op::Pack)) || value.as_literal().is_some())
+        && let Some(extra) = given.iter().find(|field| declared.find(&types::fold_case(field.name())).is_none())
     {
-        return Err(Problem::new("the struct's fields have no names", "write it as in {name: value, other: value}"));
+        return Err(match extra.name().as_str() {
+            "c0" => Problem::new("the struct's fields have no names", "write it as in {name: value, other: value}"),
+            name => Problem::unknown("field", name, declared.iter().map(|field| field.name())),
+        });
     }
     match Convert::between(from, to) {
         // The declaration is wrong, which has been reported.

@@ -130,6 +130,26 @@ impl VisitorMut for Normaliser {
     }
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<Problem> {
+        // After a comma, UNNEST would bind to the joins that follow it before it met the table that it reads.
+        for item in std::mem::take(&mut select.from) {
+            let is_unnest = match &item.relation {
+                ast::TableFactor::Table { name, args: Some(_), .. } | ast::TableFactor::Function { name, .. } => {
+                    last_name(name) == "unnest"
+                }
+                other => matches!(other, ast::TableFactor::UNNEST { .. }),
+            };
+            match select.from.last_mut().filter(|_| is_unnest) {
+                Some(left) => {
+                    left.joins.push(ast::Join {
+                        relation: item.relation,
+                        global: false,
+                        join_operator: ast::JoinOperator::CrossJoin(ast::JoinConstraint::None),
+                    });
+                    left.joins.extend(item.joins);
+                }
+                None => select.from.push(item),
+            }
+        }
         for item in &select.projection {
             match item {
                 ast::SelectItem::Wildcard(_) => self.mentions.bare.push("*".into()),
@@ -227,6 +247,14 @@ impl VisitorMut for Normaliser {
                 lambda.params = ast::OneOrManyWithParens::One(parameter);
             }
             ast::Expr::CompoundFieldAccess { root, access_chain } => respell_access(root, access_chain),
+            ast::Expr::Function(ast::Function { args: ast::FunctionArguments::List(list), .. })
+                if matches!(list.args[..], [ast::FunctionArg::Unnamed(ast::FunctionArgExpr::QualifiedWildcard(_))]) =>
+            {
+                return ControlFlow::Break(Problem {
+                    hint: "count one of its columns that is never NULL".into(),
+                    ..unsupported("count(TABLE.*)")
+                });
+            }
             ast::Expr::Function(function) => self.functions.push(last_name(&function.name)),
             _ => {}
         }

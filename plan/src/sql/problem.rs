@@ -33,9 +33,16 @@ pub(super) fn too_many_steps() -> Problem {
     Problem::new(format!("the query has more than the limit of {VIEW_STEPS} steps"), "make views of its parts")
 }
 
+pub(super) fn unordered_intervals() -> Problem {
+    Problem {
+        hint: "take their seconds with date_part('epoch', x) first".into(),
+        ..unsupported("the least or greatest of intervals")
+    }
+}
+
 pub(super) fn cannot_convert(from: &DataType, to: &DataType) -> Problem {
     let hint = match to {
-        DataType::Timestamp(..) if from.is_numeric() => {
+        DataType::Timestamp(..) | DataType::Date32 if from.is_numeric() => {
             "say the number's unit with to_timestamp_seconds, to_timestamp_millis or to_timestamp_micros"
         }
         DataType::Boolean => "compare it with something",
@@ -117,8 +124,19 @@ fn translate(error: &DataFusionError) -> Problem {
         DataFusionError::NotImplemented(_) => {
             Problem { message: format!("not supported: {message}"), ..unsupported("") }
         }
+        _ if let Some(name) = message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next()) => {
+            super::catalog::check_scalar_function(name)
+                .err()
+                .unwrap_or_else(|| unsupported(&format!("{name}() in this place")).near(name))
+        }
+        _ if message.contains("unique expression names") => {
+            Problem::new("two columns have the same name", "rename one with AS")
+        }
         _ if message.contains("GROUP BY") => {
             Problem::new(message, "group by the column, or put it inside an aggregate function")
+        }
+        _ if !message.to_lowercase().contains("coerc") && !message.contains("type") => {
+            Problem { message, ..unsupported("") }
         }
         _ => Problem::new(
             message,

@@ -14,9 +14,9 @@ use foldline_model::types::{self, BIGINT, fold_case};
 use foldline_model::{Datum, Expr, Op};
 
 use super::parse::Mentions;
-use super::problem::too_many_steps;
+use super::problem::{too_many_steps, unordered_intervals};
 use super::scalar::Lowering;
-use super::{Catalog, Listing, Query, assign, guarded_planning, storable, unsupported};
+use super::{Catalog, Listing, Query, assign, guarded_planning, refuse_bytes, storable, unsupported};
 use crate::aggregate::Aggregate;
 use crate::binding::Typed;
 use crate::document::Entry;
@@ -122,6 +122,7 @@ impl Partial {
                 (value, field.data_type())
             };
             let target = storable(from, &format!("`{name}`"))?;
+            refuse_bytes(from)?;
             exprs.push(assign(value, from, &target)?);
             stored.push(types::field(name, target));
         }
@@ -356,6 +357,9 @@ fn aggregation(sql: &Sql, lowering: &mut Lowering) -> Result<Aggregation, Proble
     if matches!(function, Reducer::Sum) && !argument_type.is_numeric() && !argument_type.is_null() {
         return Err(unsupported(&format!("the sum of {}", types::name(&argument_type))).near("sum"));
     }
+    if function != Reducer::Count && matches!(argument_type, DataType::Interval(_)) {
+        return Err(unordered_intervals());
+    }
     if let Some(filter) = &params.filter {
         argument = Expr::new(
             Op::Case,
@@ -381,7 +385,7 @@ fn top_k(mut input: Partial, sql: &Sql, schema: &DFSchema) -> Result<Partial, Pr
     let mut order = Vec::new();
     for sort in &window.params.order_by {
         order.push(SortKey {
-            value: lowering.lower(&sort.expr)?,
+            value: lowering.comparable(&sort.expr)?,
             descending: !sort.asc,
             nulls_first: sort.nulls_first,
         });

@@ -1,6 +1,6 @@
 //! Lowers a typed SQL expression to a compiled one, with checked arithmetic and exact conversions.
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion_common::DFSchema;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::expr::{Between, BinaryExpr, Case, HigherOrderFunction, InList, ScalarFunction};
@@ -15,7 +15,7 @@ use foldline_model::{Arena, Cell, Datum, Expr, Op, columns};
 
 use super::call::call;
 use super::catalog::check_repeatable;
-use super::problem::{cannot_convert, too_large};
+use super::problem::{cannot_convert, too_large, unordered_intervals};
 use super::{assign, unsupported};
 use crate::binding::Typed;
 use crate::mistake::Problem;
@@ -133,8 +133,13 @@ impl<'a> Lowering<'a> {
     }
 
     fn cast(&mut self, sql: &Sql, value: &Sql, to: &DataType, how: fn(Convert) -> Unary) -> Lowered {
+        // The planner adds days to a date by way of its number.
+        let was_date = *to == DataType::Date32
+            && value
+                .exists(|part| Ok(part.get_type(self.schema).is_ok_and(|data_type| data_type == DataType::Date32)))?;
         let (value, from) = self.typed(value)?;
-        let guesses_unit = from.is_numeric() && matches!(to, DataType::Timestamp(..));
+        let guesses_unit =
+            from.is_numeric() && (matches!(to, DataType::Timestamp(..)) || (*to == DataType::Date32 && !was_date));
         match Convert::between(&from, to) {
             Some(convert) => Ok(value.unary(how(convert))),
             None if guesses_unit || !arrow::compute::can_cast_types(&from, to) => Err(cannot_convert(&from, to)),
@@ -143,7 +148,10 @@ impl<'a> Lowering<'a> {
     }
 
     /// A value to compare. The planner compares times in nanoseconds, which end in the year 2262.
-    fn comparable(&mut self, sql: &Sql) -> Lowered {
+    pub fn comparable(&mut self, sql: &Sql) -> Lowered {
+        if sql.get_type(self.schema)? == DataType::Interval(IntervalUnit::MonthDayNano) {
+            return Ok(self.lower(sql)?.unary(Unary::IntervalLength));
+        }
         let DataType::Timestamp(TimeUnit::Nanosecond, zone) = sql.get_type(self.schema)? else {
             return self.lower(sql);
         };
@@ -152,8 +160,25 @@ impl<'a> Lowering<'a> {
         self.lower(&Sql::Cast(datafusion_expr::Cast::new(Box::new(value.clone()), target)))
     }
 
-    fn compare(&mut self, comparison: Comparison, left: &Sql, right: &Sql) -> Lowered {
-        Ok(Expr::binary(Binary::Compare(comparison), self.comparable(left)?, self.comparable(right)?))
+    fn compare<'s>(&mut self, comparison: Comparison, left: &'s Sql, right: &'s Sql) -> Lowered {
+        // The planner gives text the type of the number beside it, into which 10 does not fit if that is 9.5.
+        let wide = DataType::Decimal128(38, 18);
+        let text = |sql: &'s Sql| match sql {
+            Sql::Cast(cast)
+                if types::widen(cast.field.data_type(), &wide).as_ref() == Some(&wide)
+                    && !matches!(cast.field.data_type(), DataType::Decimal128(21.., _)) =>
+            {
+                Some(&*cast.expr).filter(|inner| {
+                    inner.get_type(self.schema).is_ok_and(|from| is_text(&from)) && !inner.column_refs().is_empty()
+                })
+            }
+            _ => None,
+        };
+        let operands = match [text(left), text(right)] {
+            [None, None] => vec![self.comparable(left)?, self.comparable(right)?],
+            [first, second] => self.all_as([first.unwrap_or(left), second.unwrap_or(right)], &wide)?,
+        };
+        Ok(Expr::chain(Binary::Compare(comparison), operands))
     }
 
     fn in_list(&mut self, list: &InList) -> Lowered {
@@ -201,10 +226,14 @@ impl<'a> Lowering<'a> {
             Operator::StringConcat if is_text(&sql.get_type(self.schema)?) => {
                 return Ok(Expr::chain(Binary::Concat, self.all_as(both, &types::TEXT)?));
             }
+            Operator::BitwiseShiftLeft => return Err(unsupported("<<, which drops bits,")),
+            Operator::BitwiseXor => {
+                return Err(unsupported("^, which means a power in some dialects and XOR in others,"));
+            }
             Operator::Plus => Arithmetic::Add,
             Operator::Minus => Arithmetic::Subtract,
             Operator::Multiply => Arithmetic::Multiply,
-            Operator::Divide | Operator::IntegerDivide => Arithmetic::Divide,
+            Operator::Divide => Arithmetic::Divide,
             Operator::Modulo => Arithmetic::Remainder,
             _ => return self.library(sql),
         };
@@ -244,6 +273,24 @@ impl<'a> Lowering<'a> {
         let item = item_type(&first_type);
         Ok(match (func.name(), &args[..]) {
             ("coalesce" | "nvl", _) => Expr::chain(Binary::Coalesce, self.all_as(args, &result)?),
+            ("greatest" | "least", _) if matches!(result, DataType::Interval(_)) => return Err(unordered_intervals()),
+            ("signum", [value]) => self.lower(value)?.unary(Unary::Sign),
+            // In JSON and CSV an epoch number is text.
+            (
+                "to_timestamp_seconds" | "to_timestamp_millis" | "to_timestamp_micros" | "to_timestamp_nanos",
+                [value],
+            ) if is_text(&first_type) => {
+                let number =
+                    self.lower(&Sql::TryCast(datafusion_expr::TryCast::new(Box::new(value.clone()), types::BIGINT)))?;
+                Expr::new(
+                    Op::Case,
+                    vec![
+                        number.clone().unary(Unary::IsNull),
+                        self.library(sql)?,
+                        call(sql, vec![(number, types::BIGINT)])?,
+                    ],
+                )
+            }
             ("greatest", _) => Expr::chain(Binary::Greatest, self.all_as(args, &result)?),
             ("least", _) => Expr::chain(Binary::Least, self.all_as(args, &result)?),
             ("nullif", [value, other]) => {

@@ -1,7 +1,8 @@
 //! The sink's record of the files that it has written, which are the only ones that it deletes.
 //!
 //! A commit first creates a numbered claim that lists its files, so those of a killed run are known
-//! too. Once readers have been switched to it, it creates a receipt. Its files may go when a later
+//! too. Before it switches readers it records its pointers, and afterwards it creates a receipt.
+//! Its files may go when a later
 //! commit's receipt is older than the grace time. All times are the store's own.
 
 use std::collections::BTreeMap;
@@ -27,6 +28,18 @@ pub(super) fn claim_path(commit: u64) -> String {
     format!("{FOLDER}/{commit:010}.claim.json")
 }
 
+/// The files that lead readers to a commit, each as its path and text.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Pointers {
+    #[serde(flatten)]
+    pub stamp: Stamp,
+    pub files: Vec<(String, String)>,
+}
+
+pub(super) fn pointers_path(commit: u64) -> String {
+    format!("{FOLDER}/{commit:010}.pointers.json")
+}
+
 pub(super) fn receipt_path(commit: u64) -> String {
     format!("{FOLDER}/{commit:010}.receipt.json")
 }
@@ -34,6 +47,7 @@ pub(super) fn receipt_path(commit: u64) -> String {
 #[derive(Clone, Copy, Default)]
 struct Times {
     claimed: Option<SystemTime>,
+    has_pointers: bool,
     published: Option<SystemTime>,
 }
 
@@ -50,6 +64,9 @@ impl Ledger {
                 Some(commit) if file.path == receipt_path(commit) => {
                     commits.entry(commit).or_default().published = Some(file.modified)
                 }
+                Some(commit) if file.path == pointers_path(commit) => {
+                    commits.entry(commit).or_default().has_pointers = true
+                }
                 _ => {}
             }
         }
@@ -60,8 +77,9 @@ impl Ledger {
         self.0.last_key_value().map_or(1, |(commit, _)| commit + 1)
     }
 
-    pub fn is_superseded(&self, commit: u64) -> bool {
-        self.0.range(commit + 1..).any(|(_, times)| times.published.is_some())
+    /// The last commit after `commit` that is whole, and to which readers are being switched or have been.
+    pub fn successor(&self, commit: u64) -> Option<u64> {
+        self.0.range(commit + 1..).rfind(|(_, times)| times.has_pointers).map(|(commit, _)| *commit)
     }
 
     /// The commits that no reader has been led to for `grace` before `current` was published.

@@ -6,7 +6,7 @@
 //! athena/TABLE/symlink.txt       the table's files; replacing it switches that table
 //! manifest.json                  sources, row counts and control totals
 //! data/COMMIT/TABLE/N.parquet
-//! _foldline/                     claims and receipts
+//! _foldline/                     claims, pointers and receipts
 //! ```
 //!
 //! A pointer is replaced only after all the data that it names is stored, so a run that is killed
@@ -28,10 +28,10 @@ use foldline_plan::sink::Sink;
 use foldline_plan::table::Table;
 use foldline_stores::manifest::{ColumnEntry, DataFile, FORMAT_VERSION, Manifest, Stamp, TableEntry};
 use foldline_stores::{Store, block_on};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 
-use self::ledger::{Claim, Ledger, claim_path, receipt_path};
+use self::ledger::{Claim, Ledger, Pointers, claim_path, pointers_path, receipt_path};
 use crate::{Commit, Connector, SinkError};
 
 const DUCKDB: &str = "duckdb.sql";
@@ -45,7 +45,7 @@ pub struct ParquetSink {
     stamp: Stamp,
     grace: Duration,
     /// The commit that has been staged: its number, and the pointers that switch to it.
-    staged: Option<(u64, Vec<(String, Bytes)>)>,
+    staged: Option<(u64, Pointers)>,
 }
 
 /// One data file of a commit.
@@ -55,8 +55,8 @@ struct Part {
     path: String,
 }
 
-fn json(value: &impl serde::Serialize) -> Bytes {
-    (serde_json::to_string_pretty(value).expect("manifests have only text keys") + "\n").into()
+fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("manifests have only text keys") + "\n"
 }
 
 impl ParquetSink {
@@ -125,7 +125,7 @@ impl ParquetSink {
                 data_files: parts.iter().map(|part| part.path.clone()).collect(),
                 symlinks: commit.tables.iter().map(|(table, _)| scripts::symlink_path(&table.name)).collect(),
             };
-            if self.store.create(&claim_path(number), json(&claim)).await? {
+            if self.store.create(&claim_path(number), json(&claim).into()).await? {
                 return Ok((number, parts));
             }
             number += 1;
@@ -158,24 +158,46 @@ impl ParquetSink {
         Ok(written)
     }
 
-    async fn remove(&self, commit: u64, in_use: &str) -> Result<(), SinkError> {
+    async fn point(&self, pointers: &Pointers) -> Result<(), SinkError> {
+        let existing = try_join_all(pointers.files.iter().map(|(path, _)| self.exists_as_own(path))).await?;
+        let write = async |((path, text), exists): (&(String, String), bool)| {
+            // Another run may have created it in the meantime.
+            if exists || (!self.store.create(path, text.clone().into()).await? && self.exists_as_own(path).await?) {
+                self.store.replace(path, text.clone().into()).await?;
+            }
+            Ok(())
+        };
+        // Athena's go first: they need folders of their own, and so are the likelier to fail.
+        let (athena, others): (Vec<_>, Vec<_>) =
+            pointers.files.iter().zip(existing).partition(|((path, _), _)| path.contains('/'));
+        for group in [athena, others] {
+            join_all(group.into_iter().map(write)).await.into_iter().collect::<Result<(), SinkError>>()?;
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, commit: u64, current: &Pointers, in_use: &str) -> Result<(), SinkError> {
         let claim =
             self.store.get(&claim_path(commit)).await?.and_then(|bytes| serde_json::from_slice::<Claim>(&bytes).ok());
-        let Some(claim) =
-            claim.filter(|claim| claim.stamp.foldline_format <= FORMAT_VERSION && !in_use.contains(&claim.token))
-        else {
+        let Some(claim) = claim else { return self.forget(commit).await };
+        if claim.stamp.foldline_format > FORMAT_VERSION || in_use.contains(&claim.token) {
             return Ok(());
-        };
+        }
         // A symlink that still names the commit belongs to a table that is no longer written.
-        for path in &claim.symlinks {
+        for path in claim.symlinks.iter().filter(|path| current.files.iter().all(|file| file.0 != **path)) {
             if self.store.get(path).await?.is_some_and(|text| String::from_utf8_lossy(&text).contains(&claim.token)) {
                 self.store.delete(path).await?;
             }
         }
         let deletions = claim.data_files.iter().filter(|path| is_data_path(path)).map(|path| self.store.delete(path));
         futures::stream::iter(deletions).buffer_unordered(16).try_collect::<()>().await?;
-        self.store.delete(&receipt_path(commit)).await?;
+        self.forget(commit).await?;
         Ok(self.store.delete(&claim_path(commit)).await?)
+    }
+
+    async fn forget(&self, commit: u64) -> Result<(), SinkError> {
+        self.store.delete(&pointers_path(commit)).await?;
+        Ok(self.store.delete(&receipt_path(commit)).await?)
     }
 }
 
@@ -230,48 +252,53 @@ impl Connector for ParquetSink {
         };
         let root = self.store.location("");
         let mut pointers = vec![
-            (DUCKDB.into(), scripts::duckdb(&root, &manifest.tables).into()),
+            (DUCKDB.into(), scripts::duckdb(&root, &manifest.tables)),
             (MANIFEST.into(), json(&manifest)),
-            (ATHENA.into(), scripts::athena(&root, commit.tables.iter().map(|(table, _)| *table)).into()),
+            (ATHENA.into(), scripts::athena(&root, commit.tables.iter().map(|(table, _)| *table))),
         ];
         pointers.extend(
-            manifest
-                .tables
-                .iter()
-                .map(|table| (scripts::symlink_path(&table.name), scripts::symlink(&root, table).into())),
+            manifest.tables.iter().map(|table| (scripts::symlink_path(&table.name), scripts::symlink(&root, table))),
         );
-        self.staged = Some((number, pointers));
+        self.staged = Some((number, Pointers { stamp: self.stamp.clone(), files: pointers }));
         Ok(())
     }
 
     fn switch(&mut self) -> Result<(), SinkError> {
         let Some((number, pointers)) = &self.staged else { return Ok(()) };
         block_on(async {
-            let existing = try_join_all(pointers.iter().map(|(path, _)| self.exists_as_own(path))).await?;
-            if Ledger::read(&self.store).await?.is_superseded(*number) {
-                return Err(SinkError::Superseded(self.store.location("").to_string()));
+            let superseded = || Err(SinkError::Superseded(self.store.location("").to_string()));
+            if Ledger::read(&self.store).await?.successor(*number).is_some() {
+                return superseded();
             }
-            let point = async |((path, bytes), exists): (&(String, Bytes), bool)| {
-                // Another run may have created it in the meantime.
-                if exists || (!self.store.create(path, bytes.clone()).await? && self.exists_as_own(path).await?) {
-                    self.store.replace(path, bytes.clone()).await?;
+            self.create(&pointers_path(*number), json(pointers).into()).await?;
+            self.point(pointers).await?;
+            // A later run may have switched at the same time. Whoever writes last leaves the latest commit's pointers.
+            let mut shown = *number;
+            while let Some(later) = Ledger::read(&self.store).await?.successor(shown) {
+                if let Some(pointers) =
+                    self.store.get(&pointers_path(later)).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok())
+                {
+                    self.point(&pointers).await?;
                 }
-                Ok::<_, SinkError>(())
-            };
-            try_join_all(pointers.iter().zip(existing).map(point)).await?;
-            self.create(&receipt_path(*number), json(&self.stamp)).await
+                shown = later;
+            }
+            if shown == *number {
+                self.create(&receipt_path(shown), json(&self.stamp).into()).await
+            } else {
+                superseded()
+            }
         })
     }
 
     fn tidy(&mut self) -> Result<(), SinkError> {
-        let Some((number, _)) = self.staged.take() else { return Ok(()) };
+        let Some((number, pointers)) = self.staged.take() else { return Ok(()) };
         block_on(async {
             let expired = Ledger::read(&self.store).await?.expired(number, self.grace);
             if !expired.is_empty() {
                 // A run that stalled may have pointed readers back at its own commit.
                 let in_use = String::from_utf8_lossy(&self.store.get(DUCKDB).await?.unwrap_or_default()).into_owned();
                 for commit in expired {
-                    self.remove(commit, &in_use).await?;
+                    self.remove(commit, &pointers, &in_use).await?;
                 }
             }
             Ok(())

@@ -9,11 +9,8 @@ use super::text::{Cells, Parser};
 use crate::SourceError;
 
 pub(super) fn delimiter(files: &Files, name: &str) -> u8 {
-    files.delimiter.unwrap_or(if name.to_ascii_lowercase().split('.').skip(1).any(|extension| extension == "tsv") {
-        b'\t'
-    } else {
-        b','
-    })
+    let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
+    files.delimiter.unwrap_or(if name.rsplit('.').take(2).any(|extension| extension == "tsv") { b'\t' } else { b',' })
 }
 
 pub(super) struct Csv {
@@ -68,7 +65,7 @@ impl Csv {
             let mut line = Line::new(delimiter);
             (0..line.read(take_header())).map(|index| String::from_utf8_lossy(line.cell(index)).into_owned()).collect()
         });
-        let selected = input.needs.select(&all).map_err(|problem| input.mismatch(problem))?;
+        let selected = input.select(&all)?;
         Ok(Csv {
             delimiter,
             width: all.len(),

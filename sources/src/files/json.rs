@@ -13,19 +13,28 @@ use super::text::{Cells, Parser};
 use crate::SourceError;
 
 /// How much of a file decides its framing.
-pub(super) const START_BYTES: u64 = 256;
+pub(super) const START_BYTES: u64 = 64 << 10;
 /// A member that none of a source's first records has is taken to be absent from the source.
 const SURVEYED_RECORDS: usize = 100_000;
 
 /// Lines, where one bad record cannot swallow the next, unless the file plainly opens an array or a longer object.
 pub(super) fn framing(start: &[u8]) -> Framing {
-    match start.trim_ascii_start() {
-        [b'[', rest @ ..] if matches!(rest.trim_ascii(), [b'{', ..] | [b']']) => Framing::Objects,
-        [b'{', rest @ ..] if matches!(rest, [b'\n' | b'\r', ..]) && rest.trim_ascii_start().starts_with(b"\"") => {
-            Framing::Objects
+    let text = start.trim_ascii_start();
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<serde::de::IgnoredAny>();
+    let first = values.next();
+    let (value, rest) = text.split_at(values.byte_offset());
+    let is_objects = match (text, first) {
+        ([b'[', ..], Some(Ok(_))) if !rest.trim_ascii().is_empty() => value.contains(&b'\n'),
+        ([b'[', items @ ..], _) => matches!(items.trim_ascii_start(), [b'{' | b']' | b'n', ..]),
+        ([b'{', ..], Some(Ok(_))) => value.contains(&b'\n') || rest.iter().find(|byte| **byte != b' ') == Some(&b'{'),
+        ([b'{', members @ ..], Some(Err(error))) => {
+            error.is_eof()
+                && members.contains(&b'\n')
+                && (start.len() as u64 == START_BYTES || matches!(members, [b'\n' | b'\r', b' ' | b'\t' | b'\n', ..]))
         }
-        _ => Framing::Lines,
-    }
+        _ => false,
+    };
+    if is_objects { Framing::Objects } else { Framing::Lines }
 }
 
 pub(super) struct Json {
@@ -94,7 +103,7 @@ impl Survey {
             let Some(names) = member_names(record) else { continue };
             self.first_file.get_or_insert_with(|| input.clone());
             let known = self.names.len();
-            for name in names {
+            for name in names.into_iter().chain(input.partitions.names().cloned()) {
                 let is_worth_noting =
                     self.names.len() < LISTED_NAMES || input.needs.columns.contains(&name.to_lowercase());
                 if is_worth_noting && !self.names.contains(&name) {

@@ -6,14 +6,17 @@ mod csv;
 mod json;
 mod listing;
 mod parquet;
+mod partition;
 mod split;
 mod text;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use bytes::Bytes;
-use foldline_model::records::Origin;
+use foldline_model::records::{Flaw, Origin, Positions, Records};
+use foldline_model::types::fold_case;
 use foldline_plan::binding::Needs;
 use foldline_plan::files::{Files, Format};
 use foldline_plan::mistake::Problem;
@@ -23,6 +26,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use self::listing::Compression;
+use self::partition::Partitions;
 use crate::{Chunk, Connector, SourceError};
 
 /// Bytes of a text file in one request.
@@ -42,9 +46,33 @@ struct Input {
     compression: Compression,
     origin: Arc<Origin>,
     needs: Arc<Needs>,
+    partitions: Partitions,
 }
 
 impl Input {
+    /// The positions of the columns to read among the file's own.
+    fn select(&self, own: &[String]) -> Result<Vec<usize>, SourceError> {
+        let mut present = own.to_vec();
+        for name in self.partitions.names() {
+            if present.iter().all(|other| fold_case(other) != *name) {
+                present.push(name.clone());
+            }
+        }
+        let selected = self.needs.select(&present).map_err(|problem| self.mismatch(problem))?;
+        Ok(selected.into_iter().filter(|&index| index < own.len()).collect())
+    }
+
+    fn records(
+        &self,
+        batch: RecordBatch,
+        positions: Positions,
+        flaws: Vec<(u32, Flaw)>,
+    ) -> Result<Records, SourceError> {
+        let batch =
+            self.partitions.add_to(batch, self.format == Format::Json).map_err(|error| self.unreadable(error))?;
+        Ok(Records { origin: self.origin.clone(), batch, positions, flaws })
+    }
+
     fn unreadable(&self, cause: impl ToString) -> SourceError {
         SourceError::Unreadable { file: self.store.location(&self.file.path).to_string(), cause: cause.to_string() }
     }
@@ -71,6 +99,12 @@ impl FilesSource {
         if listed.is_empty() {
             return Err(SourceError::NoFiles { name: name.into(), location: files.location.to_string() });
         }
+        if let Some(first) = listed.first().filter(|_| listed.iter().all(|file| file.bytes == 0)) {
+            return Err(SourceError::Unreadable {
+                file: store.location(&first.path).to_string(),
+                cause: "it is empty".into(),
+            });
+        }
         let needs = Arc::new(needs.clone());
         let input = |file: File| {
             let location = store.location(&file.path).to_string();
@@ -79,7 +113,16 @@ impl FilesSource {
             let shown = if file.path.is_empty() { location.rsplit('/').next().unwrap_or_default() } else { &file.path };
             let origin =
                 Arc::new(Origin { source: name.into(), file: shown.into(), has_text: format != Format::Parquet });
-            Ok(Arc::new(Input { store: store.clone(), file, format, compression, origin, needs: needs.clone() }))
+            let partitions = Partitions::of(&file.path, &needs);
+            Ok(Arc::new(Input {
+                partitions,
+                store: store.clone(),
+                file,
+                format,
+                compression,
+                origin,
+                needs: needs.clone(),
+            }))
         };
         Ok(FilesSource {
             name: name.into(),

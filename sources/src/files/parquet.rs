@@ -144,7 +144,7 @@ pub(super) async fn requests(input: Arc<Input>) -> Result<Vec<Request<Piece>>, S
     }
     let metadata = input.parsing(|| arrow_metadata(metadata))?;
     let names: Vec<_> = metadata.schema().fields().iter().map(|field| field.name().clone()).collect();
-    let selected = input.needs.select(&names).map_err(|problem| input.mismatch(problem))?;
+    let selected = input.select(&names)?;
     let mask = if input.needs.whole_record {
         ProjectionMask::all()
     } else {
@@ -184,7 +184,7 @@ fn batches(
         Ok(Some(batch)) => {
             let positions = Positions::From(rows.start);
             rows.start += batch.num_rows() as u64;
-            Some(Ok(Records { origin: input.origin.clone(), batch, positions, flaws: Vec::new() }))
+            Some(input.records(batch, positions, Vec::new()))
         }
         Ok(None) if rows.start == rows.end => None,
         Ok(None) => Some(Err(input.unreadable("a row group does not hold the number of rows that the footer states"))),

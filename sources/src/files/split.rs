@@ -23,7 +23,15 @@ pub(super) enum Framing {
 pub(super) struct Span {
     pub bytes: Range<usize>,
     pub line: u64,
-    pub is_oversized: bool,
+    pub damage: Option<Damage>,
+}
+
+#[derive(Clone, Copy, PartialEq, Debug, thiserror::Error)]
+pub(super) enum Damage {
+    #[error("the record is larger than the limit of {} MiB; raw holds its start", RECORD_BYTES >> 20)]
+    Oversized,
+    #[error("a cell starts with a quote and does not end with one")]
+    StrayQuote,
 }
 
 /// Whole records, without blank ones.
@@ -40,7 +48,7 @@ pub(super) struct Splitter<R> {
     framing: Framing,
     /// The start of a record whose end has not been read yet. All of it has been scanned.
     pending: Vec<u8>,
-    is_oversized: bool,
+    damage: Option<Damage>,
     /// The line on which that record starts, and the line that the scan has reached.
     lines: (u64, u64),
     in_quotes: bool,
@@ -57,7 +65,7 @@ impl<R: Read> Splitter<R> {
             reader,
             framing,
             pending: Vec::new(),
-            is_oversized: false,
+            damage: None,
             lines: (1, 1),
             in_quotes: false,
             is_escaping: false,
@@ -84,7 +92,7 @@ impl<R: Read> Splitter<R> {
             if self.pending.len() > RECORD_BYTES {
                 // The last byte stays, as the scan looks back at it.
                 self.pending.drain(SHOWN_BYTES..self.pending.len() - 1);
-                self.is_oversized = true;
+                self.damage = Some(Damage::Oversized);
             }
         } else if self.in_quotes || self.depths != (0, 0) {
             let message =
@@ -99,11 +107,13 @@ impl<R: Read> Splitter<R> {
     }
 
     fn push(&mut self, block: &mut Block, mut bytes: Range<usize>) {
-        let is_oversized = std::mem::take(&mut self.is_oversized) || bytes.len() > RECORD_BYTES;
+        let damage = self.damage.take().or((bytes.len() > RECORD_BYTES).then_some(Damage::Oversized));
         let is_blank = |byte: &u8| byte.is_ascii_whitespace() || self.framing == Framing::Csv { delimiter: *byte };
-        if is_oversized || !block.bytes[bytes.clone()].iter().all(is_blank) {
-            bytes.end = if is_oversized { bytes.start + SHOWN_BYTES } else { bytes.end };
-            block.spans.push(Span { bytes, line: self.lines.0, is_oversized });
+        if damage.is_some() || !block.bytes[bytes.clone()].iter().all(is_blank) {
+            if damage == Some(Damage::Oversized) {
+                bytes.end = bytes.start + SHOWN_BYTES;
+            }
+            block.spans.push(Span { bytes, line: self.lines.0, damage });
         }
         self.lines.0 = self.lines.1;
     }
@@ -119,11 +129,24 @@ impl<R: Read> Splitter<R> {
             return Some((at - usize::from(at > start && bytes[at - 1] == b'\r'), at + 1));
         };
         loop {
-            at += memchr3(b'"', b'\n', b'\r', &bytes[at..])?;
+            // What follows a closing quote must double it or end the cell.
+            if self.is_escaping && bytes.get(at).is_some_and(|next| ![b'"', b'\n', b'\r', delimiter].contains(next)) {
+                self.is_escaping = false;
+                if let Some(first_line) = self.give_up_quote(&bytes[..at], start) {
+                    return Some(first_line);
+                }
+            }
+            let Some(skipped) = memchr3(b'"', b'\n', b'\r', &bytes[at..]) else {
+                self.is_escaping &= at == bytes.len();
+                let is_never_closed = self.is_done && self.in_quotes && bytes.ends_with(b"\n");
+                return if is_never_closed { self.give_up_quote(&bytes[..bytes.len() - 2], start) } else { None };
+            };
+            let follows_closing_quote = std::mem::take(&mut self.is_escaping) && skipped == 0;
+            at += skipped;
             let previous = if at > start { bytes[at - 1] } else { delimiter };
             if bytes[at] == b'"' {
                 // A quote opens a cell only at its start, or as the second of a doubled pair.
-                let opens = !self.in_quotes && (previous == delimiter || (previous == b'"' && self.is_escaping));
+                let opens = !self.in_quotes && (previous == delimiter || follows_closing_quote);
                 (self.is_escaping, self.in_quotes) = (self.in_quotes, opens);
             } else if bytes[at] == b'\r' && bytes.get(at + 1).map_or(!self.is_done, |&next| next == b'\n') {
                 // The line feed that follows does the counting.
@@ -138,6 +161,16 @@ impl<R: Read> Splitter<R> {
             }
             at += 1;
         }
+    }
+
+    /// Marks the record as damaged. If its quote has swallowed later lines, ends it with its first, which frees them.
+    fn give_up_quote(&mut self, scanned: &[u8], start: usize) -> Option<(usize, usize)> {
+        if *self.damage.get_or_insert(Damage::StrayQuote) == Damage::Oversized {
+            return None;
+        }
+        let end = start + memchr2(b'\n', b'\r', scanned.get(start..)?)?;
+        (self.in_quotes, self.lines.1) = (false, self.lines.0);
+        Some((end, end))
     }
 
     fn find_object_end(&mut self, bytes: &[u8], mut at: usize) -> Option<(usize, usize)> {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryBuilder, RecordBatch};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use bytes::{Buf, Bytes};
-use foldline_model::limits::RECORD_BYTES;
 use foldline_model::records::{Flaw, Positions, Records};
 use foldline_model::types;
 use foldline_plan::files::{Files, Format};
@@ -78,13 +77,10 @@ fn batch(
     let size: usize = spans.iter().map(|span| span.bytes.len()).sum();
     let columns = parser.names().iter().map(|_| BinaryBuilder::with_capacity(spans.len(), size / parser.names().len()));
     let mut cells = Cells { columns: columns.collect(), flaws: Vec::new(), rows: 0 };
-    for run in spans.chunk_by(|left, right| !left.is_oversized && !right.is_oversized) {
-        match run[0].is_oversized {
-            true => cells.push_flaw(Flaw::Unreadable(format!(
-                "the record is larger than the limit of {} MiB; raw holds its start",
-                RECORD_BYTES >> 20
-            ))),
-            false => parser.parse(&mut run.iter().map(|span| &bytes[span.bytes.clone()]), &mut cells),
+    for run in spans.chunk_by(|left, right| left.damage.or(right.damage).is_none()) {
+        match run[0].damage {
+            Some(damage) => cells.push_flaw(Flaw::Unreadable(damage.to_string())),
+            None => parser.parse(&mut run.iter().map(|span| &bytes[span.bytes.clone()]), &mut cells),
         }
     }
     let mut texts = BinaryBuilder::with_capacity(spans.len(), size);
@@ -92,12 +88,7 @@ fn batch(
     let arrays =
         cells.columns.iter_mut().chain([&mut texts]).map(|column| Arc::new(column.finish()) as ArrayRef).collect();
     let batch = RecordBatch::try_new(schema.clone(), arrays).map_err(|error| input.unreadable(error))?;
-    Ok(Records {
-        origin: input.origin.clone(),
-        batch,
-        positions: Positions::Lines(spans.iter().map(|span| span.line).collect()),
-        flaws: cells.flaws,
-    })
+    input.records(batch, Positions::Lines(spans.iter().map(|span| span.line).collect()), cells.flaws)
 }
 
 /// Reads one text file to its end, unless `take` breaks.
@@ -117,6 +108,10 @@ pub(super) fn read(
     let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     let mut start = Vec::new();
     text.by_ref().take(json::START_BYTES).read_to_end(&mut start).map_err(failed)?;
+    let controls = start.iter().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()).count();
+    if controls > 3 + start.len() / 20 {
+        return Err(input.unreadable("it is not text; a compressed file's name must end in .gz or .zst"));
+    }
     let delimiter = csv::delimiter(files, &input.origin.file);
     let framing = if input.format == Format::Csv { Framing::Csv { delimiter } } else { json::framing(&start) };
     let mut splitter = Splitter::new(Read::chain(start.as_slice(), text), framing);
@@ -140,7 +135,7 @@ pub(super) fn read(
         };
         if let Some(last) = spans
             .last()
-            .filter(|last| ends_abruptly && !last.is_oversized && parser.is_cut_short(&bytes[last.bytes.clone()]))
+            .filter(|last| ends_abruptly && last.damage.is_none() && parser.is_cut_short(&bytes[last.bytes.clone()]))
         {
             return Err(input.unreadable(format!("it ends in the middle of the record on line {}", last.line)));
         }
@@ -158,6 +153,9 @@ pub(super) fn read(
         if take(Chunk { batches: Box::new(batches), bytes: share }).is_break() {
             return Ok(ControlFlow::Break(()));
         }
+    }
+    if parser.is_none() && input.format == Format::Csv && files.column_names.is_none() {
+        return Err(input.unreadable("it has no header"));
     }
     Ok(ControlFlow::Continue(()))
 }

@@ -1,0 +1,52 @@
+//! Columns that exist only in the names of folders, as in `region=eu/part-0.parquet`.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BinaryArray, RecordBatch};
+use arrow::datatypes::{DataType, Schema};
+use arrow::error::ArrowError;
+use foldline_model::types::{self, fold_case};
+use foldline_plan::binding::Needs;
+
+/// The wanted ones of one file. A column of the file itself comes first.
+pub(super) struct Partitions(Vec<(String, Option<Vec<u8>>)>);
+
+impl Partitions {
+    pub fn of(path: &str, needs: &Needs) -> Partitions {
+        let pairs = path.rsplit('/').skip(1).filter_map(|folder| folder.split_once('='));
+        let value = |value: &str| {
+            (!matches!(value, "" | "__HIVE_DEFAULT_PARTITION__" | "NULL"))
+                .then(|| percent_encoding::percent_decode_str(value).collect())
+        };
+        let pairs = pairs.map(|(name, text)| (fold_case(name), value(text)));
+        Partitions(pairs.filter(|(name, _)| needs.whole_record || needs.columns.contains(name)).collect())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.iter().map(|(name, _)| name)
+    }
+
+    /// Adds the columns that the batch lacks. With `fill_nulls`, for JSON, so are the members that a record lacks.
+    pub fn add_to(&self, mut batch: RecordBatch, fill_nulls: bool) -> Result<RecordBatch, ArrowError> {
+        for (name, value) in &self.0 {
+            let (schema, mut columns, rows) = batch.into_parts();
+            let mut fields = schema.fields().to_vec();
+            match fields.iter().position(|field| fold_case(field.name()) == *name) {
+                Some(own) if fill_nulls => {
+                    let cells = columns[own].as_binary::<i32>().iter().map(|cell| cell.or(value.as_deref()));
+                    columns[own] = Arc::new(cells.collect::<BinaryArray>());
+                }
+                Some(_) => {}
+                None => {
+                    fields.insert(0, types::field(name, DataType::Binary));
+                    columns.insert(
+                        0,
+                        Arc::new(std::iter::repeat_n(value.as_deref(), rows).collect::<BinaryArray>()) as ArrayRef,
+                    );
+                }
+            }
+            batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
+        }
+        Ok(batch)
+    }
+}
