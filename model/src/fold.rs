@@ -47,7 +47,9 @@ impl Folder {
         arena: &Arena,
     ) -> Result<Outcome, String> {
         let scope = Scope { columns: inputs, state: cells, variables: &[], arena };
-        if let Some((condition, text)) = &rule.require {
+        if let Some((condition, text)) = &rule.require
+            && condition.holds_plainly(&scope) != Some(true)
+        {
             match condition.evaluate(&scope) {
                 Datum::Bool(true) => {}
                 Datum::Error(message) => return Err(format!("require: {message}")),

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -48,6 +48,17 @@ pub enum Flaw {
 impl Records {
     /// The name of the column that holds the original text. No SQL name can spell it.
     pub const TEXT_COLUMN: &str = " text";
+
+    /// About how much memory its values take. The pages that view arrays share count only as far as they are used.
+    pub fn bytes(&self) -> usize {
+        let bytes = |array: &ArrayRef| match array.data_type() {
+            DataType::Utf8View => array.as_string_view().total_buffer_bytes_used(),
+            DataType::BinaryView => array.as_binary_view().total_buffer_bytes_used(),
+            DataType::Binary => array.as_binary::<i32>().value_data().len(),
+            other => array.len() * other.primitive_width().unwrap_or(64),
+        };
+        self.batch.columns().iter().map(bytes).sum()
+    }
 
     pub fn position(&self, row: usize) -> u64 {
         match &self.positions {

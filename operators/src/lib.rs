@@ -12,6 +12,7 @@ pub mod counts;
 pub mod decode;
 pub mod findings;
 pub mod fold;
+mod index;
 pub mod parcel;
 pub mod reconcile;
 mod sequence;

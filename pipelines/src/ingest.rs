@@ -23,6 +23,8 @@ use crate::feed::{Feed, Job, Offer, Target};
 
 /// Records that one worker may have decoded and not seen folded. It covers a usual row group.
 const AHEAD_ROWS: usize = 160_000;
+/// Larger records count as several.
+const ROW_BYTES: usize = 1024;
 
 pub(crate) struct Ingested<'scope> {
     pub parcels: Stream<'scope, Tick, Vec<Parcel>>,
@@ -126,7 +128,7 @@ pub(crate) fn ingest<'scope>(scope: Scope<'scope, Tick>, plan: &Arc<Plan>, feed:
             match records.and_then(|records| Ok((decoders.get(&job.target, &records)?, records))) {
                 Err(error) => feed.close(Some(error.into())),
                 Ok((Bound::Events(decoder), records)) => {
-                    let rows = records.batch.num_rows();
+                    let rows = records.batch.num_rows().max(records.bytes() / ROW_BYTES);
                     outstanding.rows.fetch_add(rows, Ordering::AcqRel);
                     let receipt = Arc::new(Receipt(outstanding.clone(), rows));
                     let shares = decoder.decode(records, workers).into_iter().enumerate();

@@ -130,6 +130,7 @@ fn expressions_give_the_stated_values() {
         ("concat_ws('/', substr(@s, 2), length(@s), nvl2(@s, 'y', 'n'))", "b/2/y"),
         ("to_date(@s)", "!"),
         ("[length(@l), len([@i]), length(@s), sign(-@d), @i // 2]", "[2,1,2,-1,3]"),
+        ("[@i / array_length(@l), -cardinality(@l), @l[length(@l)].q, array_position([@d], 2.5)]", "[3,-2,2,1]"),
         ("signum(@i) * @w", "9007199254740993.0100"),
         ("CAST(100000000000000001 / power(10, @i - 5) AS DECIMAL(20,2))", "!the double"),
         ("(@t + INTERVAL '20 days') - @t < INTERVAL '30 days' AND INTERVAL '1 day' = INTERVAL '24 hours'", "true"),

@@ -60,7 +60,7 @@ pub enum Comparison {
 
 impl Comparison {
     #[inline(always)]
-    fn holds(self, ordering: Ordering) -> bool {
+    pub(super) fn holds(self, ordering: Ordering) -> bool {
         match self {
             Comparison::Equal => ordering.is_eq(),
             Comparison::NotEqual => ordering.is_ne(),
@@ -113,8 +113,25 @@ impl Binary {
             Binary::Greatest => Some(left.max(right)),
             Binary::Least => Some(left.min(right)),
             Binary::Coalesce => Some(left),
+            Binary::Divide { .. } | Binary::Round { to: Some(_), .. } | Binary::Remainder(_) => {
+                self.divide_small(left, right)
+            }
             _ => None,
         }
+    }
+
+    #[inline(never)]
+    fn divide_small(&self, left: i64, right: i64) -> Option<i64> {
+        let (left, right) = (i128::from(left), i128::from(right));
+        let (quotient, to) = match self {
+            Binary::Divide { shift, mode, to } if right != 0 => (mode.divide(left, right, *shift)?, to),
+            Binary::Round { scale, mode, to: Some(to) } if right == to.scale.into() => {
+                (mode.divide(left, 1, (to.scale - scale).into())?, to)
+            }
+            Binary::Remainder(to) => (divide_with_remainder(left, right)?.1, to),
+            _ => return None,
+        };
+        to.fit_small(quotient.try_into().ok())
     }
 
     /// As [`Binary::apply`], with the commonest cases written straight into their place.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Expr, Op};
+use super::{Binary, Expr, Op};
 use crate::{Arena, Cell, Datum};
 
 #[derive(Clone, Copy)]
@@ -43,6 +43,31 @@ impl Expr {
                 binary.apply_small(left.evaluate_small(scope)?, right.evaluate_small(scope)?)
             }
             (Op::Unary(unary), [arg]) => unary.apply_small(arg.evaluate_small(scope)?),
+            (Op::Case, [branches @ .., otherwise]) => {
+                for branch in branches.chunks_exact(2) {
+                    if branch[0].holds_plainly(scope)? {
+                        return branch[1].evaluate_small(scope);
+                    }
+                }
+                otherwise.evaluate_small(scope)
+            }
+            _ => None,
+        }
+    }
+
+    /// As [`Expr::evaluate_small`], for comparisons of such numbers joined by AND and OR.
+    pub fn holds_plainly(&self, scope: &Scope) -> Option<bool> {
+        if let Op::Column(index) = self.op
+            && let Datum::Bool(value) = scope.columns[index]
+        {
+            return Some(value);
+        }
+        match (self.as_binary()?, &self.args[..]) {
+            (Binary::Compare(comparison), [left, right]) => {
+                Some(comparison.holds(left.evaluate_small(scope)?.cmp(&right.evaluate_small(scope)?)))
+            }
+            (Binary::And, [left, right]) => Some(left.holds_plainly(scope)? && right.holds_plainly(scope)?),
+            (Binary::Or, [left, right]) => Some(left.holds_plainly(scope)? || right.holds_plainly(scope)?),
             _ => None,
         }
     }

@@ -28,13 +28,14 @@ pub enum Unary {
 }
 
 impl Unary {
-    /// The result of the commonest conversion, unless it leaves 64 bits or fails.
+    /// The result of the commonest operations, unless it leaves 64 bits or fails.
     #[inline(always)]
     pub fn apply_small(&self, value: i64) -> Option<i64> {
-        if let Unary::Convert(Convert::Rescale { scale, to }) = self {
-            to.rescale_small(value, (*scale).into())
-        } else {
-            None
+        match self {
+            Unary::Convert(Convert::Rescale { scale, to }) => to.rescale_small(value, (*scale).into()),
+            Unary::Negate(Some(to)) => to.fit_small(value.checked_neg()),
+            Unary::Abs(Some(to)) => to.fit_small(value.checked_abs()),
+            _ => None,
         }
     }
 

@@ -1,20 +1,23 @@
 //! The ids of the events that each aggregate has applied, each with a check of its version and content.
 //!
-//! Most aggregates are short. Their entries are appended to one log and chained, and a small filter
-//! answers nearly every question about a new id, so an event costs no random memory access. Once
-//! an aggregate outgrows its filter, its entries move to a hash table.
+//! Most aggregates are short. Their entries fill a chain of blocks, and a small filter answers nearly
+//! every question about a new id without a look at those. Once an aggregate outgrows its filter, its
+//! entries move to a hash table, and its blocks go to others.
 
-use super::index::{Entry, Index, prefetch};
+use crate::index::{Entry, Index, prefetch};
 
+const BLOCK_ENTRIES: usize = 5;
 /// At this length the filter is wrong about one new id in twelve.
-const LONGEST_CHAIN: u32 = 24;
+const LONGEST_CHAIN: u32 = 25;
 const IN_TABLE: u32 = u32::MAX;
-const PAGE_LINKS: usize = 1 << 14;
+const PAGE_BLOCKS: usize = 1 << 12;
 
-#[derive(Clone, Copy)]
-struct Link {
-    id_hash: u64,
-    check: u32,
+/// One cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Block {
+    id_hashes: [u64; BLOCK_ENTRIES],
+    checks: [u32; BLOCK_ENTRIES],
     previous: u32,
 }
 
@@ -30,11 +33,10 @@ pub(super) struct Inbox {
     /// One for each slot.
     chains: Vec<Chain>,
     /// In pages, so that growing moves nothing.
-    log: Vec<Vec<Link>>,
-    links: u32,
+    pages: Vec<Box<[Block]>>,
+    used_blocks: u32,
+    free_blocks: Vec<u32>,
     table: Index,
-    /// Rises with each insertion into the table, and decays with each into the log.
-    table_use: u8,
 }
 
 #[inline(always)]
@@ -48,19 +50,36 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn prefetch(&self, slot: usize, id_hash: u64) {
+    pub fn prefetch_chain(&self, slot: usize) {
         prefetch(self.chains.as_ptr().wrapping_add(slot));
-        if self.table_use > 16 {
-            self.table.prefetch(id_hash);
+    }
+
+    /// Prefetches the place where the id would go. That needs the chain.
+    #[inline(always)]
+    pub fn prefetch_end(&self, slot: usize, id_hash: u64) {
+        match self.chains[slot] {
+            Chain { length: IN_TABLE, .. } => self.table.prefetch(id_hash),
+            Chain { length: 0, .. } => {}
+            Chain { last, .. } => prefetch(self.block(last)),
         }
     }
 
-    fn links(&self, chain: Chain) -> impl Iterator<Item = Link> {
-        (0..chain.length).scan(chain.last as usize, |position, _| {
-            let link = self.log[*position / PAGE_LINKS][*position % PAGE_LINKS];
-            *position = link.previous as usize;
-            Some(link)
+    #[inline(always)]
+    fn block(&self, position: u32) -> &Block {
+        &self.pages[position as usize / PAGE_BLOCKS][position as usize % PAGE_BLOCKS]
+    }
+
+    /// The positions of a chain's blocks from the last, each with its number of entries.
+    fn blocks(&self, chain: Chain) -> impl Iterator<Item = (u32, usize)> {
+        (0..chain.length as usize).step_by(BLOCK_ENTRIES).rev().scan(chain.last, move |position, first| {
+            let previous = self.block(*position).previous;
+            Some((std::mem::replace(position, previous), BLOCK_ENTRIES.min(chain.length as usize - first)))
         })
+    }
+
+    fn entries(&self, (position, count): (u32, usize)) -> impl Iterator<Item = (u64, u32)> + use<> {
+        let block = self.block(position);
+        block.id_hashes.into_iter().zip(block.checks).take(count)
     }
 
     /// The check that was stored with the id, if the aggregate has it.
@@ -70,41 +89,57 @@ impl Inbox {
         if chain.length == IN_TABLE {
             self.table.find(id_hash, |entry| entry.slot() == slot).map(|entry| entry.check)
         } else if (bits[0] & !chain.filter[0]) | (bits[1] & !chain.filter[1]) == 0 {
-            self.links(*chain).find(|link| link.id_hash == id_hash).map(|link| link.check)
+            self.find_in_chain(*chain, id_hash)
         } else {
             None
         }
     }
 
+    #[inline(never)]
+    fn find_in_chain(&self, chain: Chain, id_hash: u64) -> Option<u32> {
+        self.blocks(chain).flat_map(|block| self.entries(block)).find(|entry| entry.0 == id_hash).map(|entry| entry.1)
+    }
+
     /// Adds an id that the aggregate does not have.
     #[inline(always)]
     pub fn insert(&mut self, slot: usize, id_hash: u64, check: u32) {
-        let chain = &mut self.chains[slot];
-        if chain.length >= LONGEST_CHAIN || self.links == u32::MAX {
-            return self.insert_into_table(slot, id_hash, check);
+        let (chain, bits) = (self.chains[slot], filter_bits(id_hash));
+        if chain.length >= LONGEST_CHAIN || self.used_blocks == u32::MAX {
+            if chain.length != IN_TABLE {
+                self.move_to_table(slot);
+            }
+            return self.table.insert(Entry::new(id_hash, slot, check));
         }
-        let (link, bits) = (Link { id_hash, check, previous: chain.last }, filter_bits(id_hash));
-        *chain = Chain {
-            filter: [chain.filter[0] | bits[0], chain.filter[1] | bits[1]],
-            last: self.links,
-            length: chain.length + 1,
-        };
-        match self.log.last_mut().filter(|page| page.len() < PAGE_LINKS) {
-            Some(page) => page.push(link),
-            None => self.log.push_mut(Vec::with_capacity(PAGE_LINKS)).push(link),
+        let entry = chain.length as usize % BLOCK_ENTRIES;
+        let last = if entry == 0 { self.new_block() } else { chain.last };
+        let block = &mut self.pages[last as usize / PAGE_BLOCKS][last as usize % PAGE_BLOCKS];
+        (block.id_hashes[entry], block.checks[entry]) = (id_hash, check);
+        if entry == 0 {
+            block.previous = chain.last;
         }
-        self.links += 1;
-        self.table_use = self.table_use.saturating_sub(1);
+        self.chains[slot] =
+            Chain { filter: [chain.filter[0] | bits[0], chain.filter[1] | bits[1]], last, length: chain.length + 1 };
     }
 
-    fn insert_into_table(&mut self, slot: usize, id_hash: u64, check: u32) {
-        let chain = self.chains[slot];
-        if chain.length != IN_TABLE {
-            let links: Vec<_> = self.links(chain).inspect(|link| self.table.prefetch(link.id_hash)).collect();
-            links.into_iter().for_each(|link| self.table.insert(Entry::new(link.id_hash, slot, link.check)));
-            self.chains[slot].length = IN_TABLE;
+    fn new_block(&mut self) -> u32 {
+        self.free_blocks.pop().unwrap_or_else(|| {
+            if self.used_blocks as usize == self.pages.len() * PAGE_BLOCKS {
+                self.pages.push(vec![Block::default(); PAGE_BLOCKS].into());
+            }
+            self.used_blocks += 1;
+            self.used_blocks - 1
+        })
+    }
+
+    #[cold]
+    fn move_to_table(&mut self, slot: usize) {
+        let prefetch_entries =
+            |block: &(u32, usize)| self.entries(*block).for_each(|entry| self.table.prefetch(entry.0));
+        let blocks: Vec<_> = self.blocks(self.chains[slot]).inspect(prefetch_entries).collect();
+        for block in blocks {
+            self.entries(block).for_each(|(id_hash, check)| self.table.insert(Entry::new(id_hash, slot, check)));
+            self.free_blocks.push(block.0);
         }
-        self.table.insert(Entry::new(id_hash, slot, check));
-        self.table_use = self.table_use.saturating_add(8);
+        self.chains[slot].length = IN_TABLE;
     }
 }

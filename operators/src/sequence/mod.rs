@@ -8,7 +8,6 @@
 
 mod changes;
 mod inbox;
-mod index;
 mod parking;
 mod rejects;
 
@@ -23,15 +22,15 @@ use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
 
 pub(crate) use self::changes::Changes;
 use self::inbox::Inbox;
-use self::index::{Entry, Index, prefetch};
 use self::parking::{Parked, Parking};
 use self::rejects::Rejects;
 use crate::MESSAGE_ROWS;
 use crate::findings::{self, Reason};
+use crate::index::{Entry, Index, prefetch};
 use crate::parcel::{Deliveries, Head};
 
 /// How many deliveries ahead an aggregate is prefetched.
-const LOOK_AHEAD: usize = 10;
+const LOOK_AHEAD: usize = 16;
 
 /// One aggregate, in one cache line. Its state lies beside those of the others.
 #[repr(align(64))]
@@ -74,6 +73,13 @@ pub(crate) struct Sequencer {
     folder: Folder,
 }
 
+/// Grows a small vector eightfold. Each growth copies it to fresh memory, while room that stays unused costs nothing.
+fn make_room<T>(items: &mut Vec<T>, additional: usize) {
+    if items.len() + additional > items.capacity() && size_of_val(&items[..]) < 256 << 20 {
+        items.reserve(additional + 7 * items.len());
+    }
+}
+
 enum Verdict {
     /// Applied, or a duplicate.
     Settled,
@@ -110,9 +116,14 @@ impl Sequencer {
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
                 let state = self.cells.as_ptr().wrapping_add(slot * width);
                 prefetch(self.slots.as_ptr().wrapping_add(slot));
+                prefetch(self.marks.as_ptr().wrapping_add(slot));
                 prefetch(state);
                 prefetch(state.wrapping_add(width.saturating_sub(1)));
-                self.inbox.prefetch(slot, heads[position + LOOK_AHEAD].id_hash);
+                self.inbox.prefetch_chain(slot);
+            }
+
+            if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD / 2) {
+                self.inbox.prefetch_end(slot, heads[position + LOOK_AHEAD / 2].id_hash);
             }
 
             let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
@@ -156,6 +167,8 @@ impl Sequencer {
             let mut rest = Unpack::new(body);
             rest.next();
             let key = Row::new(&body[..body.len() - rest.rest().len()]);
+            make_room(&mut self.slots, 1);
+            make_room(&mut self.cells, aggregate.state.initial.len());
             self.inbox.add_slot();
             self.by_key.insert(Entry::new(head.key_hash, self.slots.len(), 0));
             self.slots.push(Slot { key, next: aggregate.first_version, rejects: None });

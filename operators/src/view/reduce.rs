@@ -11,7 +11,6 @@ use foldline_model::exact::Exact;
 use foldline_model::expr::Unary;
 use foldline_model::{Arena, Expr, Row};
 use foldline_plan::relation::{Aggregation, Reducer, SortKey};
-use hashbrown::HashTable;
 use timely::dataflow::operators::ToStream;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -19,9 +18,11 @@ use super::linear::Batch;
 use super::stage::{Consumer, Stage, all_columns};
 use super::sums::Sums;
 use crate::Tick;
+use crate::index::{Entry, Index, prefetch};
 
 /// Groups that a worker holds back before it passes them on in the middle of a tick.
 const HELD_GROUPS: usize = 1 << 20;
+const LOOK_AHEAD: usize = 6;
 
 /// Adds up rows whose columns are a key and then arguments.
 struct Adder {
@@ -31,26 +32,46 @@ struct Adder {
     lanes: Vec<(usize, Reducer)>,
     /// Whether the rows are the input's own, rather than values picked out of it for one aggregation.
     is_direct: bool,
-    positions: HashTable<(u64, usize)>,
+    positions: Index,
     groups: Vec<(Row, Tick, Sums)>,
 }
 
 impl Consumer<Row, Sums> for Adder {
     fn take(&mut self, batch: &Batch, output: &mut Vec<(Row, Tick, Sums)>) {
         let (key, arguments) = batch.frame.columns.split_at(self.key_width);
-        let mut packed = Vec::with_capacity(64);
-        for (row, &(tick, copies)) in batch.weights.iter().enumerate() {
-            packed.clear();
+        // In passes, so that the waits for memory overlap.
+        let (mut packed, mut ends) = (Vec::with_capacity(64 * batch.weights.len()), vec![0]);
+        for row in 0..batch.weights.len() {
             key.iter().for_each(|column| column[row].pack(&mut packed));
-            let (hash, groups) = (xxh3_64(&packed), &mut self.groups);
-            let is_group = |&(other, position): &(u64, usize)| {
-                other == hash && *groups[position].0 == *packed && groups[position].1 == tick
-            };
-            let entry = self.positions.entry(hash, is_group, |known| known.0).or_insert_with(|| {
-                groups.push((Row::new(&packed), tick, Sums::new(self.aggregations)));
-                (hash, groups.len() - 1)
+            ends.push(packed.len());
+        }
+        let key = |row: usize| &packed[ends[row]..ends[row + 1]];
+        let hashes: Vec<_> = (0..batch.weights.len())
+            .map(|row| xxh3_64(key(row)))
+            .inspect(|&hash| self.positions.prefetch(hash))
+            .collect();
+        let guesses: Vec<_> = hashes.iter().map(|&hash| self.positions.find(hash, |_| true).map(Entry::slot)).collect();
+        for (row, &(tick, copies)) in batch.weights.iter().enumerate() {
+            if let Some(&Some(later)) = guesses.get(row + 2 * LOOK_AHEAD) {
+                let group = self.groups.as_ptr().wrapping_add(later).cast::<u8>();
+                (0..=size_of::<(Row, Tick, Sums)>())
+                    .step_by(64)
+                    .for_each(|offset| prefetch(group.wrapping_add(offset)));
+            }
+            if let Some(&Some(soon)) = guesses.get(row + LOOK_AHEAD) {
+                self.groups[soon].2.prefetch();
+            }
+            let is_group =
+                |position: &usize| *self.groups[*position].0 == *key(row) && self.groups[*position].1 == tick;
+            let found = guesses[row]
+                .filter(is_group)
+                .or_else(|| self.positions.find(hashes[row], |entry| is_group(&entry.slot())).map(Entry::slot));
+            let position = found.unwrap_or_else(|| {
+                self.positions.insert(Entry::new(hashes[row], self.groups.len(), 0));
+                self.groups.push((Row::new(key(row)), tick, Sums::new(self.aggregations)));
+                self.groups.len() - 1
             });
-            let sums = &mut groups[entry.get().1].2;
+            let sums = &mut self.groups[position].2;
             sums.add_rows(copies);
             for (&(lane, function), column) in self.lanes.iter().zip(arguments) {
                 sums.add_value(lane, function, !self.is_direct, column[row], copies);
@@ -62,7 +83,7 @@ impl Consumer<Row, Sums> for Adder {
     }
 
     fn flush(&mut self, output: &mut Vec<(Row, Tick, Sums)>) {
-        self.positions = HashTable::new();
+        self.positions = Index::default();
         output.append(&mut std::mem::take(&mut self.groups));
     }
 }

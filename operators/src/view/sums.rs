@@ -9,6 +9,9 @@ use foldline_model::exact::{Exact, Rounding};
 use foldline_model::{Arena, Datum, Row};
 use foldline_plan::relation::{Aggregation, Reducer};
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
+
+use crate::index::prefetch;
 
 /// Bits between one place of a long number and the next.
 const PLACE_BITS: i32 = 32;
@@ -20,9 +23,38 @@ const MINUS_INFINITY: i32 = 102;
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Sums {
     rows: i64,
-    /// For each aggregation: how many values it has, and the sum of those that fit 64 bits.
-    lanes: Vec<(i64, i128)>,
+    lanes: SmallVec<[Lane; 2]>,
     rare: Option<Box<Rare>>,
+}
+
+/// One aggregation's count of values, and what it keeps of the numbers among them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Lane {
+    count: i64,
+    kind: Kind,
+    number: i128,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Kind {
+    /// The sum of the values' lowest 64 bits.
+    #[default]
+    Sum,
+    /// Only for an input that never retracts.
+    Min,
+    Max,
+}
+
+impl Lane {
+    #[inline(always)]
+    fn combine(&mut self, kind: Kind, number: i128) {
+        match (self.kind, kind) {
+            (_, Kind::Sum) => self.number += number,
+            (Kind::Sum, _) => (self.kind, self.number) = (kind, number),
+            (_, Kind::Min) => self.number = self.number.min(number),
+            (_, Kind::Max) => self.number = self.number.max(number),
+        }
+    }
 }
 
 /// Each list is sorted, and keyed first by the aggregation's position.
@@ -32,7 +64,7 @@ struct Rare {
     places: Vec<((usize, i32), i128)>,
     /// The minimum or maximum that another operator has chosen, and may retract.
     chosen: Vec<((usize, Row), i128)>,
-    /// The minimum, or with `true` the maximum, of an input that never retracts.
+    /// The minimum, or with `true` the maximum, of an input that never retracts and is not exact numbers.
     best: Vec<((usize, bool), Row)>,
 }
 
@@ -76,7 +108,13 @@ impl Rare {
 
 impl Sums {
     pub fn new(aggregations: usize) -> Sums {
-        Sums { rows: 0, lanes: vec![(0, 0); aggregations], rare: None }
+        Sums { rows: 0, lanes: smallvec![Lane::default(); aggregations], rare: None }
+    }
+
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch(self.lanes.as_ptr());
+        prefetch(self.lanes.as_ptr().wrapping_add(self.lanes.len()).cast::<u8>().wrapping_sub(1));
     }
 
     #[inline]
@@ -90,20 +128,23 @@ impl Sums {
         if value.is_null() {
             return;
         }
-        self.lanes[lane].0 += copies as i64;
+        self.lanes[lane].count += copies as i64;
         let copies = copies as i128;
         match (function, value) {
             (Reducer::Count, _) => {}
-            (Reducer::Sum | Reducer::Avg, Datum::Int(value)) => self.lanes[lane].1 += i128::from(value) * copies,
+            (Reducer::Sum | Reducer::Avg, Datum::Int(value)) => self.lanes[lane].number += i128::from(value) * copies,
             (Reducer::Sum | Reducer::Avg, Datum::Float(value)) => {
                 self.rare.get_or_insert_default().add_float(lane, value, copies)
             }
             (Reducer::Sum | Reducer::Avg, _) => {
                 let value = value.as_exact().unwrap_or_default();
-                self.lanes[lane].1 += i128::from(value as u64) * copies;
+                self.lanes[lane].number += i128::from(value as u64) * copies;
                 add(&mut self.rare.get_or_insert_default().places, &(lane, 64 / PLACE_BITS), (value >> 64) * copies);
             }
             _ if is_chosen => add(&mut self.rare.get_or_insert_default().chosen, &(lane, Row::pack([value])), copies),
+            _ if let Some(number) = value.as_exact() => {
+                self.lanes[lane].combine(if function == Reducer::Max { Kind::Max } else { Kind::Min }, number)
+            }
             _ => self.rare.get_or_insert_default().offer((lane, function == Reducer::Max), value),
         }
     }
@@ -160,10 +201,11 @@ impl Sums {
         to: Option<&Exact>,
         arena: &'a Arena,
     ) -> Datum<'a> {
-        let (count, low) = self.lanes[lane];
+        let Lane { count, kind, number: low } = self.lanes[lane];
         match (aggregation.function, to) {
             (Reducer::Count, _) => Datum::Int(count),
             _ if count == 0 => Datum::Null,
+            _ if kind != Kind::Sum => Datum::exact(low),
             (Reducer::Min | Reducer::Max, _) => {
                 let chosen = self.rare.iter().flat_map(|rare| &rare.chosen).map(|term| (term.0.0, &term.0.1));
                 let mut values =
@@ -195,7 +237,7 @@ impl IsZero for Sums {
     fn is_zero(&self) -> bool {
         self.rows == 0
             && self.rare.as_ref().is_none_or(|rare| **rare == Rare::default())
-            && self.lanes.iter().all(|lane| *lane == (0, 0))
+            && self.lanes.iter().all(|lane| *lane == Lane::default())
     }
 }
 
@@ -203,7 +245,8 @@ impl Semigroup for Sums {
     fn plus_equals(&mut self, other: &Sums) {
         self.rows += other.rows;
         for (own, other) in self.lanes.iter_mut().zip(&other.lanes) {
-            *own = (own.0 + other.0, own.1 + other.1);
+            own.count += other.count;
+            own.combine(other.kind, other.number);
         }
         if let Some(other) = &other.rare {
             let rare = self.rare.get_or_insert_default();

@@ -27,10 +27,12 @@ impl ExprPlanner for Rewrites {
         let (list, items) = match call.func.name() {
             "array_has" | "array_position" | "array_positions" | "array_remove" | "array_remove_all" => (0, 1..2),
             "array_replace" | "array_replace_all" => (0, 1..3),
+            "array_length" | "cardinality" | "array_ndims" => (0, 0..0),
             "array_prepend" => (1, 0..1),
             // It would count the characters of the list's text.
             "character_length" if call.args.iter().any(|arg| item_type(&type_of(arg)).is_some()) => {
-                return Ok(PlannerResult::Planned(array_length_udf().call(call.args)));
+                call.func = array_length_udf();
+                (0, 0..0)
             }
             // They would meet in nanoseconds, which end in the year 2262.
             "coalesce" | "nvl" | "greatest" | "least" => {
@@ -52,6 +54,12 @@ impl ExprPlanner for Rewrites {
             list.as_ref().and_then(item_type)
         {
             call.args.get_mut(items).into_iter().flatten().for_each(|value| cast(value, item.clone()));
+        }
+        // These give unsigned numbers, which would turn the integers that they meet into decimals.
+        if matches!(call.func.name(), "array_length" | "cardinality" | "array_ndims" | "array_position") {
+            let mut count = call.func.call(call.args);
+            cast(&mut count, types::BIGINT);
+            return Ok(PlannerResult::Planned(count));
         }
         Ok(PlannerResult::Original(call))
     }

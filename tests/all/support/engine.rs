@@ -84,11 +84,17 @@ fn records(rows: &[Record], first: &mut u64) -> Records {
             .unwrap();
     let positions = Positions::From(*first);
     *first += rows.len() as u64;
-    Records {
+    let records = Records {
         origin: Arc::new(Origin { source: "log".into(), file: "memory".into(), has_text: false }),
         batch,
         positions,
         flaws: Vec::new(),
+    };
+    // Some go through the form in which they would travel between processes.
+    if rows.len().is_multiple_of(5) {
+        serde_json::from_str(&serde_json::to_string(&records).unwrap()).unwrap()
+    } else {
+        records
     }
 }
 

@@ -1,6 +1,6 @@
 //! A hash table of small fixed entries whose place in memory is known before it is probed.
 //!
-//! The fold waits on memory, so it asks for each entry some deliveries ahead; the standard tables
+//! Folding and grouping wait on memory, so they ask for a batch's entries ahead; the standard tables
 //! offer no way to. Shards grow one at a time, which keeps the peak near the steady size.
 
 const SHARDS: usize = 64;
@@ -8,7 +8,7 @@ const SHARDS: usize = 64;
 const IGNORED_BITS: u32 = 10;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub hash: u64,
     /// One more than the slot, so that zero means empty.
     occupant: u32,
@@ -76,7 +76,7 @@ impl Shard {
     }
 }
 
-pub(super) struct Index(Box<[Shard; SHARDS]>);
+pub(crate) struct Index(Box<[Shard; SHARDS]>);
 
 impl Default for Index {
     fn default() -> Self {
@@ -88,7 +88,9 @@ impl Index {
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
         let shard = &self.0[hash as usize % SHARDS];
-        prefetch(shard.entries.as_ptr().wrapping_add(shard.home(hash)));
+        let home = shard.entries.as_ptr().wrapping_add(shard.home(hash));
+        prefetch(home);
+        prefetch(home.wrapping_add(2));
     }
 
     #[inline(always)]
@@ -110,7 +112,7 @@ impl Index {
 /// Asks the processor to bring an address into its cache.
 #[inline(always)]
 #[allow(unsafe_code)]
-pub(super) fn prefetch<T>(address: *const T) {
+pub(crate) fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch is a hint. It neither reads nor faults, whatever the address.
     #[cfg(target_arch = "x86_64")]
     unsafe {
