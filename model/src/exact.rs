@@ -20,6 +20,8 @@ pub struct Exact {
     pub scale: i8,
     min: i128,
     max: i128,
+    /// The part of the range that fits 64 bits.
+    small: (i64, i64),
     data_type: DataType,
 }
 
@@ -53,13 +55,18 @@ impl Exact {
             }
             _ => return None,
         };
-        Some(Exact { scale, min, max, data_type: data_type.clone() })
+        Some(Exact::new(scale, min, max, data_type.clone()))
+    }
+
+    fn new(scale: i8, min: i128, max: i128, data_type: DataType) -> Exact {
+        let small = (min.try_into().unwrap_or(i64::MIN), max.try_into().unwrap_or(i64::MAX));
+        Exact { scale, min, max, small, data_type }
     }
 
     /// The decimal type with the most digits at `scale`.
     pub fn widest(scale: i8) -> Exact {
         let max = 10i128.pow(MAX_PRECISION.into()) - 1;
-        Exact { scale, min: -max, max, data_type: DataType::Decimal128(MAX_PRECISION, scale) }
+        Exact::new(scale, -max, max, DataType::Decimal128(MAX_PRECISION, scale))
     }
 
     /// Whether every value of `other` is a value of this type, digit for digit.
@@ -79,7 +86,7 @@ impl Exact {
     /// `value` if it is in range and fits 64 bits.
     #[inline(always)]
     pub fn fit_small(&self, value: Option<i64>) -> Option<i64> {
-        value.filter(|&value| self.min <= value.into() && i128::from(value) <= self.max)
+        value.filter(|&value| self.small.0 <= value && value <= self.small.1)
     }
 
     /// [`Exact::rescale`] where that only adds places and stays within 64 bits.
@@ -125,6 +132,20 @@ impl Exact {
                 arena.error(format_args!("{} is not a number of type {}", excerpt(text), types::name(&self.data_type)))
             }
         }
+    }
+
+    /// The sum of the numbers among `items`, NULL if there are none, or the first error.
+    #[inline]
+    pub fn sum<'a>(&self, items: impl Iterator<Item = Datum<'a>>, arena: &'a Arena) -> Datum<'a> {
+        let (mut total, mut is_empty) = (Some(0i128), true);
+        for item in items {
+            match item.as_exact() {
+                Some(number) => (total, is_empty) = (total.and_then(|total| total.checked_add(number)), false),
+                None if item.is_error() => return item,
+                None => {}
+            }
+        }
+        if is_empty { Datum::Null } else { self.fit(total, arena) }
     }
 
     /// `numerator` × 10^`shift` / `denominator`, rounded to an unscaled value of this type.

@@ -82,6 +82,9 @@ impl Folder {
             }
         }
         self.numbers.iter().for_each(|&(column, number)| cells[column] = Cell::Int(number));
+        if self.numbers.len() == rule.sets.len() {
+            return Ok(Outcome::Kept);
+        }
         self.others.iter_mut().for_each(|(column, value)| std::mem::swap(&mut cells[*column], value));
         for (column, value) in &rule.sets {
             if let Op::Literal(constant) = &value.op {

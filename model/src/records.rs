@@ -119,6 +119,11 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    /// A column of a record that has no text of its own.
+    pub fn column(&self, index: usize) -> Datum<'_> {
+        Unpack::new(&self.packed[self.attached..]).nth(index).unwrap_or(Datum::Null)
+    }
+
     pub fn attached(&self) -> &[u8] {
         &self.packed[..self.attached]
     }

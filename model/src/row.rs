@@ -71,6 +71,23 @@ impl Row {
     }
 }
 
+/// Whether two byte strings are equal. For the lengths of usual keys and names, this is quicker than a call to the C library.
+#[inline(always)]
+pub fn same_bytes(left: &[u8], right: &[u8]) -> bool {
+    #[inline(always)]
+    fn ends<const N: usize>(left: &[u8], right: &[u8]) -> bool {
+        (left.first_chunk::<N>() == right.first_chunk::<N>()) & (left.last_chunk::<N>() == right.last_chunk::<N>())
+    }
+    left.len() == right.len()
+        && match left.len() {
+            33..=64 => ends::<32>(left, right),
+            17..=32 => ends::<16>(left, right),
+            8..=16 => ends::<8>(left, right),
+            4..8 => ends::<4>(left, right),
+            _ => left == right,
+        }
+}
+
 impl Deref for Row {
     type Target = [u8];
 

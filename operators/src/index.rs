@@ -4,6 +4,9 @@
 //! offer no way to. Shards grow one at a time, which keeps the peak near the steady size.
 
 const SHARDS: usize = 64;
+const LOOK_AHEAD: usize = 24;
+/// Keys that are busy at one time are often few, and a table of just those stays in the cache.
+const RECENT: usize = 1 << 16;
 /// The bits that choose the worker are the same for many of its keys, so positions come from those below.
 const IGNORED_BITS: u32 = 10;
 
@@ -76,18 +79,52 @@ impl Shard {
     }
 }
 
-pub(crate) struct Index(Box<[Shard; SHARDS]>);
+pub(crate) struct Index {
+    shards: Box<[Shard; SHARDS]>,
+    /// For [`Index::guess`], once the shards have outgrown the cache: 32 bits of a hash, and its occupant.
+    recent: Vec<(u32, u32)>,
+}
 
 impl Default for Index {
     fn default() -> Self {
-        Index(Box::new(std::array::from_fn(|_| Shard::with_capacity(4))))
+        Index { shards: Box::new(std::array::from_fn(|_| Shard::with_capacity(4))), recent: Vec::new() }
     }
 }
 
 impl Index {
+    /// The slot that each hash probably has. Looked up together, they wait for memory at the same time.
+    pub fn guess(&mut self, hashes: impl ExactSizeIterator<Item = u64>) -> Vec<Option<usize>> {
+        if self.recent.len() < RECENT {
+            let is_large = self.shards[0].occupied * SHARDS > 2 * RECENT;
+            self.recent.resize(if is_large { RECENT } else { 1 }, (0, 0));
+        }
+        let (mask, mut missed) = (self.recent.len() - 1, 0);
+        let mut misses = vec![(0, 0); hashes.len()];
+        let look = |(position, hash): (usize, u64)| {
+            let (tag, occupant) = self.recent[hash as usize & mask];
+            misses[missed] = (position, hash);
+            missed += usize::from(tag != (hash >> 16) as u32 || occupant == 0);
+            (occupant as usize).checked_sub(1)
+        };
+        let mut guesses: Vec<_> = hashes.enumerate().map(look).collect();
+        let misses = &misses[..missed];
+        misses.iter().take(LOOK_AHEAD).for_each(|&(_, hash)| self.prefetch(hash));
+        for (turn, &(position, hash)) in misses.iter().enumerate() {
+            if let Some(&(_, later)) = misses.get(turn + LOOK_AHEAD) {
+                self.prefetch(later);
+            }
+            let entry = self.find(hash, |_| true);
+            guesses[position] = entry.map(Entry::slot);
+            if let Some(entry) = entry {
+                self.recent[hash as usize & mask] = ((hash >> 16) as u32, entry.occupant);
+            }
+        }
+        guesses
+    }
+
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
-        let shard = &self.0[hash as usize % SHARDS];
+        let shard = &self.shards[hash as usize % SHARDS];
         let home = shard.entries.as_ptr().wrapping_add(shard.home(hash));
         prefetch(home);
         prefetch(home.wrapping_add(2));
@@ -95,14 +132,17 @@ impl Index {
 
     #[inline(always)]
     pub fn find(&self, hash: u64, matches: impl Fn(Entry) -> bool) -> Option<Entry> {
-        self.0[hash as usize % SHARDS].probe(hash, matches).ok()
+        self.shards[hash as usize % SHARDS].probe(hash, matches).ok()
     }
 
     #[inline(always)]
     pub fn insert(&mut self, entry: Entry) {
-        let shard = &mut self.0[entry.hash as usize % SHARDS];
+        let shard = &mut self.shards[entry.hash as usize % SHARDS];
         shard.place(entry);
         shard.occupied += 1;
+        if let Some(recent) = self.recent.get_mut(entry.hash as usize % RECENT) {
+            *recent = ((entry.hash >> 16) as u32, entry.occupant);
+        }
         if shard.occupied * 4 >= shard.entries.len() * 3 {
             shard.grow();
         }

@@ -49,7 +49,8 @@ pub(crate) struct Deliveries {
     pub aggregate: usize,
     pub heads: Vec<Head>,
     /// For each delivery, packed: its aggregate id, its event id, and then the values that its rule
-    /// needs or, for poison, why it is.
+    /// needs or, for poison, why it is. An id that only a reject would need may be left in the records;
+    /// the number of its column then stands in its place.
     pub bodies: Vec<u8>,
 }
 

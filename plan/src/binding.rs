@@ -100,6 +100,11 @@ impl Leaves {
         self.0.iter().map(|path| path[1..].iter().fold(batch.column(path[0]).clone(), descend)).collect()
     }
 
+    /// The position in the batch of the column that `expr` just passes on, if it does.
+    pub fn plain_column(&self, expr: &Expr) -> Option<usize> {
+        if let [column] = self.0[expr.as_column()?][..] { Some(column) } else { None }
+    }
+
     fn column(&mut self, indices: Vec<usize>) -> Expr {
         Expr::column(self.0.iter().position(|known| *known == indices).unwrap_or_else(|| {
             self.0.push(indices);

@@ -194,6 +194,13 @@ impl Event {
         }
     }
 
+    /// Everything that is evaluated in the fold.
+    pub fn fold_exprs(&self) -> impl Iterator<Item = &Expr> {
+        let Rule { require, delete, sets } = &self.rule;
+        let values = sets.iter().map(|set| &set.1).chain(self.taps.iter().flat_map(|tap| &tap.1));
+        require.iter().map(|require| &require.0).chain(delete).chain(values)
+    }
+
     /// Everything that is evaluated over the envelope and the fields.
     pub fn batch_exprs(&self) -> impl Iterator<Item = &Expr> {
         self.upcasts.iter().flat_map(|upcast| &upcast.assignments).map(|(_, value)| value).chain(&self.carried)

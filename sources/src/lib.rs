@@ -9,8 +9,8 @@ use foldline_plan::mistake::Problem;
 use foldline_stores::StoreError;
 use foldline_stores::manifest::SourcePosition;
 
-/// Records in one batch: few enough that decoding them stays in the cache.
-const BATCH_ROWS: usize = 1024;
+/// Records in one batch: enough to spread the cost of a step of the dataflow, and few enough to stay in the cache.
+const BATCH_ROWS: usize = 4096;
 
 /// A piece of the input that is already in memory. Iterating over it does the work of parsing it.
 pub struct Chunk {

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use crate::store::runtime;
 
 const REQUESTS: usize = 32;
-const BYTES: u64 = 32 << 20;
+const BYTES: u64 = 24 << 20;
 
 /// Gives the results of `requests` in their order. Each request comes with the bytes that it will hold.
 pub struct ReadAhead<I, T> {

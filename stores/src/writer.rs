@@ -9,7 +9,7 @@ use parquet::file::properties::WriterProperties;
 
 const ROW_GROUP_ROWS: usize = 1 << 17;
 /// A column with more distinct values than fit here gains nothing from a dictionary.
-const DICTIONARY_BYTES: usize = 256 << 10;
+const DICTIONARY_BYTES: usize = 128 << 10;
 
 /// Writes one file into memory.
 pub fn parquet_writer(schema: SchemaRef) -> Result<ArrowWriter<Vec<u8>>, ParquetError> {

@@ -76,14 +76,19 @@ impl Expr {
             }
             Op::Lambda(lambda) => {
                 let lists = self.args[0].evaluate_batch(frame);
-                let (mut parents, mut items, mut counts) = (Vec::new(), Vec::new(), Vec::with_capacity(lists.len()));
+                let (mut parents, mut counts) = (Vec::with_capacity(2 * lists.len()), Vec::with_capacity(lists.len()));
                 for (row, list) in lists.iter().enumerate() {
-                    items.extend(list.items());
-                    counts.push(parents.len()..items.len());
-                    parents.resize(items.len(), row as u32);
+                    let first = parents.len();
+                    list.items().for_each(|_| parents.push(row as u32));
+                    counts.push(first..parents.len());
                 }
                 let mut inner = frame.select(&parents, [&self.args[1]]);
-                inner.variables.insert(0, arena.collect(items.into_iter()));
+                let items = arena.repeat(Datum::Null, parents.len());
+                for (list, places) in lists.iter().zip(&counts) {
+                    let mut values = list.items();
+                    items[places.clone()].iter_mut().for_each(|place| values.next_into(place));
+                }
+                inner.variables.insert(0, items);
                 let results = self.args[1].evaluate_batch(&inner);
                 let lists = lists.iter().zip(counts);
                 arena.collect(lists.map(|(list, items)| lambda.finish(*list, results[items].iter().copied(), arena)))

@@ -22,6 +22,7 @@ pub use self::call::{Call, Function};
 pub use self::single::Scope;
 pub use self::unary::Unary;
 use crate::convert::Convert;
+use crate::exact::Exact;
 use crate::{Arena, Cell, Datum};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,22 +47,24 @@ pub enum Op {
     /// A list or struct of all arguments but the first. It is NULL if the first is, and then so are the others.
     Pack,
     /// The first argument is a list; the second is evaluated for each of its items.
-    Lambda(Lambda),
+    Lambda(Box<Lambda>),
     Call(Call),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Lambda {
     Transform,
     Filter,
     AnyMatch,
     First,
+    /// The sum of what `Transform` would give, without that list.
+    Sum(Exact),
 }
 
 impl Lambda {
     /// The result for one list, given what the lambda made of each item.
     #[inline]
-    fn finish<'a>(self, list: Datum<'a>, mut results: impl Iterator<Item = Datum<'a>>, arena: &'a Arena) -> Datum<'a> {
+    fn finish<'a>(&self, list: Datum<'a>, mut results: impl Iterator<Item = Datum<'a>>, arena: &'a Arena) -> Datum<'a> {
         let chosen = |(item, result): (Datum<'a>, Datum<'a>)| match result {
             Datum::Bool(true) => Some(item),
             Datum::Error(_) => Some(result),
@@ -69,6 +72,7 @@ impl Lambda {
         };
         match self {
             _ if !matches!(list, Datum::Nested(_)) => list,
+            Lambda::Sum(to) => to.sum(results, arena),
             Lambda::Transform => arena.nested(results),
             Lambda::Filter => arena.nested(list.items().zip(results).filter_map(chosen)),
             Lambda::First => list.items().zip(&mut results).find_map(chosen).unwrap_or(Datum::Null),
@@ -83,6 +87,9 @@ impl Expr {
         match &op {
             Op::Unary(unary) => match **unary {
                 Unary::Convert(Convert::Same) => return args.swap_remove(0),
+                Unary::ListSum(Some(ref to)) if args[0].op == Op::Lambda(Lambda::Transform.into()) => {
+                    return Expr { op: Op::Lambda(Lambda::Sum(to.clone()).into()), args: args.swap_remove(0).args };
+                }
                 Unary::Field(index) if args[0].op == Op::Pack => return args[0].args.swap_remove(index + 1),
                 _ => {}
             },

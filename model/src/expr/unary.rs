@@ -75,10 +75,7 @@ impl Unary {
             (Unary::Abs(Some(to)), _) => to.fit(datum.as_exact().and_then(i128::checked_abs), arena),
             (Unary::Negate(None), Datum::Float(value)) => Datum::Float(-value),
             (Unary::Abs(None), Datum::Float(value)) => Datum::Float(value.abs()),
-            (Unary::ListSum(Some(to)), _) => {
-                let mut numbers = datum.items().filter_map(Datum::as_exact);
-                numbers.next().map_or(Datum::Null, |first| to.fit(numbers.try_fold(first, i128::checked_add), arena))
-            }
+            (Unary::ListSum(Some(to)), _) => to.sum(datum.items(), arena),
             (Unary::ListSum(None), _) => {
                 let numbers =
                     datum.items().filter_map(|item| if let Datum::Float(value) = item { Some(value) } else { None });

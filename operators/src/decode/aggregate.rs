@@ -3,10 +3,11 @@
 use foldline_model::Datum;
 use foldline_model::expr::Frame;
 use foldline_model::render::excerpt;
-use foldline_plan::aggregate::Aggregate;
+use foldline_model::row::same_bytes;
+use foldline_plan::aggregate::{Aggregate, Event};
 use foldline_plan::binding::Payload;
 use foldline_plan::source::{Source, envelope::*};
-use hashbrown::HashMap;
+use hashbrown::HashTable;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Batch;
@@ -17,9 +18,10 @@ pub(super) struct AggregateDecoder {
     pub index: usize,
     /// For each column of the aggregate's envelope, the source's column of that name.
     envelope: Vec<Option<usize>>,
-    by_type: HashMap<Box<[u8]>, usize>,
+    by_type: HashTable<(Box<[u8]>, usize)>,
     catch_all: Option<usize>,
     events: Vec<EventDecoder>,
+    fold_reads_id: bool,
 }
 
 /// Records of one rule and one schema, which are decoded together.
@@ -29,20 +31,22 @@ struct Group {
     rows: Vec<u32>,
 }
 
-#[derive(Clone, Copy)]
-enum Place<'a> {
-    /// A group, and a position in it.
-    In(u32, u32),
-    Poison(Datum<'a>),
-}
+/// A record's group and its position there.
+type Place = (u32, u32);
+/// Stands for a group, for records that are poison before their payload is read.
+const POISON: u32 = u32::MAX;
 
 impl AggregateDecoder {
     pub fn new(index: usize, aggregate: &Aggregate, source: &Source, payload: &Payload) -> Self {
-        let named = aggregate
+        let mut by_type = HashTable::<(Box<[u8]>, usize)>::new();
+        for (index, name) in aggregate
             .events
             .iter()
             .enumerate()
-            .filter_map(|(index, event)| Some((event.name.as_ref()?.as_bytes().into(), index)));
+            .filter_map(|(index, event)| Some((index, event.name.as_ref()?.as_bytes())))
+        {
+            by_type.insert_unique(xxh3_64(name), (name.into(), index), |known| xxh3_64(&known.0));
+        }
         AggregateDecoder {
             index,
             envelope: aggregate
@@ -50,7 +54,12 @@ impl AggregateDecoder {
                 .iter()
                 .map(|field| source.envelope.iter().position(|column| column.field == *field))
                 .collect(),
-            by_type: named.collect(),
+            by_type,
+            fold_reads_id: aggregate
+                .events
+                .iter()
+                .flat_map(Event::fold_exprs)
+                .any(|expr| expr.columns().contains(&EVENT_ID)),
             catch_all: aggregate.events.iter().position(|event| event.name.is_none()),
             events: aggregate.events.iter().map(|event| EventDecoder::new(event, payload)).collect(),
         }
@@ -61,37 +70,48 @@ impl AggregateDecoder {
         Frame::new(columns.collect(), batch.frame.rows, batch.frame.arena)
     }
 
-    fn group<'a>(&self, aggregate: &Aggregate, envelope: &Frame<'a>, rows: &[u32]) -> (Vec<Group>, Vec<Place<'a>>) {
+    fn group<'a>(
+        &self,
+        aggregate: &Aggregate,
+        envelope: &Frame<'a>,
+        rows: &[u32],
+    ) -> (Vec<Group>, Vec<Place>, Vec<Datum<'a>>) {
         let (types, schemas, arena) = (envelope.columns[EVENT_TYPE], envelope.columns[SCHEMA_VERSION], envelope.arena);
         let mut groups: Vec<Group> = Vec::new();
         let mut groups_of_event = vec![Vec::<usize>::new(); aggregate.events.len()];
+        let mut poison = Vec::new();
+        let mut refuse = |why: std::fmt::Arguments| {
+            poison.push(arena.error(why));
+            (POISON, poison.len() as u32 - 1)
+        };
         let mut place = |row: u32| {
             let name = types[row as usize].as_bytes().unwrap_or_default();
-            let Some(event) = self.by_type.get(name).copied().or(self.catch_all) else {
-                return Place::Poison(
-                    arena.error(format_args!("there is no rule for the event type {}", excerpt(name))),
-                );
+            let Some(event) = self
+                .by_type
+                .find(xxh3_64(name), |known| same_bytes(&known.0, name))
+                .map(|known| known.1)
+                .or(self.catch_all)
+            else {
+                return refuse(format_args!("there is no rule for the event type {}", excerpt(name)));
             };
             let schema = match (schemas[row as usize], aggregate.events[event].schema) {
                 (Datum::Int(schema), Some(current)) if (1..=current).contains(&schema) => schema,
                 (Datum::Int(schema), Some(current)) => {
-                    return Place::Poison(
-                        arena.error(format_args!("schema_version is {schema}, and the rule knows 1 to {current}")),
-                    );
+                    return refuse(format_args!("schema_version is {schema}, and the rule knows 1 to {current}"));
                 }
                 _ => 1,
             };
             let known = &mut groups_of_event[event];
             let group = known.iter().copied().find(|&group| groups[group].schema == schema).unwrap_or_else(|| {
                 known.push(groups.len());
-                groups.push(Group { event, schema, rows: Vec::new() });
+                groups.push(Group { event, schema, rows: Vec::with_capacity(rows.len().min(512)) });
                 groups.len() - 1
             });
             groups[group].rows.push(row);
-            Place::In(group as u32, groups[group].rows.len() as u32 - 1)
+            (group as u32, groups[group].rows.len() as u32 - 1)
         };
         let places = rows.iter().map(|&row| place(row)).collect();
-        (groups, places)
+        (groups, places, poison)
     }
 
     /// Each worker's share of `rows`, in their order.
@@ -103,7 +123,7 @@ impl AggregateDecoder {
         rows: &[u32],
         workers: usize,
     ) -> Vec<Deliveries> {
-        let (groups, places) = self.group(aggregate, envelope, rows);
+        let (groups, places, poison) = self.group(aggregate, envelope, rows);
         let decode = |group: &Group| {
             self.events[group.event].decode(&aggregate.events[group.event], group.schema, batch, envelope, &group.rows)
         };
@@ -113,10 +133,11 @@ impl AggregateDecoder {
         let share = |_| Deliveries {
             aggregate: self.index,
             heads: Vec::with_capacity(expected),
-            bodies: Vec::with_capacity(expected * 96),
+            bodies: Vec::with_capacity(expected * 72),
         };
         let mut shares: Vec<_> = (0..workers).map(share).collect();
         let [keys, versions, ids] = [AGGREGATE_ID, VERSION, EVENT_ID].map(|column| envelope.columns[column]);
+        let id_column = batch.id_column.filter(|_| !self.fold_reads_id);
         // In a loop of their own, several hashes are under way at once.
         let hash = |&row: &u32| {
             let key_hash = xxh3_64(keys[row as usize].as_bytes().unwrap_or_default());
@@ -130,13 +151,17 @@ impl AggregateDecoder {
             let version = if let Datum::Int(version) = versions[at] { version } else { 0 };
             let Deliveries { heads, bodies, .. } = &mut shares[owner(key_hash, workers)];
             keys[at].pack(bodies);
-            id.map_or(Datum::Null, Datum::Text).pack(bodies);
+            match (id, id_column) {
+                (None, _) => Datum::Null.pack(bodies),
+                (Some(id), None) => Datum::Text(id).pack(bodies),
+                (_, Some(column)) => Datum::Int(column as i64).pack(bodies),
+            }
 
             let sound = match *place {
-                Place::In(group, index) => decoded[group as usize]
+                (POISON, index) => Err(poison[index as usize]),
+                (group, index) => decoded[group as usize]
                     .pack(index as usize, bodies)
                     .map(|hash| (groups[group as usize].event as u32, hash)),
-                Place::Poison(why) => Err(why),
             };
             let (event, fields_hash) = sound.unwrap_or_else(|why| {
                 why.pack(bodies);

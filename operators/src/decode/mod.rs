@@ -51,6 +51,8 @@ struct Batch<'a> {
     /// JSON text, or the named values that stand in for it.
     payload: Vec<&'a [Datum<'a>]>,
     nulls: &'a [Datum<'a>],
+    /// The column of the records that is the event id, if evidence keeps it.
+    id_column: Option<usize>,
 }
 
 fn may_lack(source: &Source, column: usize) -> bool {
@@ -130,6 +132,11 @@ impl Decoder {
             },
             frame,
             nulls,
+            id_column: self
+                .binding
+                .leaves
+                .plain_column(&self.binding.envelope[EVENT_ID])
+                .filter(|_| !records.origin.has_text),
         };
 
         let only =

@@ -14,7 +14,7 @@ mod rejects;
 use foldline_model::expr::Scope;
 use foldline_model::fold::{Folder, Outcome};
 use foldline_model::records::{Evidence, Records, Witness};
-use foldline_model::row::Unpack;
+use foldline_model::row::{Unpack, same_bytes};
 use foldline_model::{Arena, Cell, Datum, Expr, Row};
 use foldline_plan::Plan;
 use foldline_plan::aggregate::Aggregate;
@@ -46,7 +46,7 @@ impl Slot {
     /// A packed text starts with its length, so only the same key is a prefix of a delivery's body.
     #[inline(always)]
     fn has_key(&self, body: &[u8]) -> bool {
-        body.starts_with(&self.key)
+        body.get(..self.key.len()).is_some_and(|start| same_bytes(start, &self.key))
     }
 }
 
@@ -107,10 +107,7 @@ impl Sequencer {
         let Deliveries { heads, bodies, .. } = deliveries;
         let (arena, width, mut start) = (context.arena, context.aggregate.state.initial.len(), 0);
         context.changes.counts.deliveries += heads.len() as u64;
-        // Looked up together, the keys wait for memory at the same time. Only their hashes are compared here.
-        heads.iter().for_each(|head| self.by_key.prefetch(head.key_hash));
-        let guesses: Vec<_> =
-            heads.iter().map(|head| self.by_key.find(head.key_hash, |_| true).map(Entry::slot)).collect();
+        let guesses = self.by_key.guess(heads.iter().map(|head| head.key_hash));
         let (mut inputs, witness) = (Vec::new(), Witness::new(records, arena));
         for (position, head) in heads.iter().enumerate() {
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
@@ -279,6 +276,7 @@ impl Sequencer {
     ) {
         let mut ids = Unpack::new(evidence.attached());
         let [key, id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
+        let id = if let Datum::Int(column) = id { evidence.column(column as usize) } else { id };
         let mut row = findings::reject(
             reason,
             detail,

@@ -9,6 +9,7 @@ use differential_dataflow::operators::CountTotal;
 use differential_dataflow::{AsCollection, VecCollection};
 use foldline_model::exact::Exact;
 use foldline_model::expr::Unary;
+use foldline_model::row::same_bytes;
 use foldline_model::{Arena, Expr, Row};
 use foldline_plan::relation::{Aggregation, Reducer, SortKey};
 use timely::dataflow::operators::ToStream;
@@ -46,11 +47,8 @@ impl Consumer<Row, Sums> for Adder {
             ends.push(packed.len());
         }
         let key = |row: usize| &packed[ends[row]..ends[row + 1]];
-        let hashes: Vec<_> = (0..batch.weights.len())
-            .map(|row| xxh3_64(key(row)))
-            .inspect(|&hash| self.positions.prefetch(hash))
-            .collect();
-        let guesses: Vec<_> = hashes.iter().map(|&hash| self.positions.find(hash, |_| true).map(Entry::slot)).collect();
+        let hashes: Vec<_> = (0..batch.weights.len()).map(|row| xxh3_64(key(row))).collect();
+        let guesses = self.positions.guess(hashes.iter().copied());
         for (row, &(tick, copies)) in batch.weights.iter().enumerate() {
             if let Some(&Some(later)) = guesses.get(row + 2 * LOOK_AHEAD) {
                 let group = self.groups.as_ptr().wrapping_add(later).cast::<u8>();
@@ -62,7 +60,7 @@ impl Consumer<Row, Sums> for Adder {
                 self.groups[soon].2.prefetch();
             }
             let is_group =
-                |position: &usize| *self.groups[*position].0 == *key(row) && self.groups[*position].1 == tick;
+                |position: &usize| same_bytes(&self.groups[*position].0, key(row)) && self.groups[*position].1 == tick;
             let found = guesses[row]
                 .filter(is_group)
                 .or_else(|| self.positions.find(hashes[row], |entry| is_group(&entry.slot())).map(Entry::slot));

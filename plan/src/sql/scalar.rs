@@ -390,7 +390,7 @@ impl<'a> Lowering<'a> {
             self.lower_as(&body.body, &DataType::Boolean)
         };
         self.parameters.pop();
-        Ok(Expr::new(Op::Lambda(lambda), vec![list, body?]))
+        Ok(Expr::new(Op::Lambda(lambda.into()), vec![list, body?]))
     }
 }
 
