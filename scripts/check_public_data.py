@@ -38,7 +38,9 @@ def check_fines(folder: Path, out: Path) -> None:
     summary, database = replay(folder / "fines.toml", 3, out)
     counts = [summary[name] for name in ("deliveries", "applied", "gaps", "rejected", "breaks")]
     expect("counts", counts, [561_470, 561_470, 0, 0, 50])
-    expect("fines", database.sql("SELECT count(*), sum(paid) FROM fine").fetchall()[0], (150_370, Decimal("3601464.53")))
+    expect(
+        "fines", database.sql("SELECT count(*), sum(paid) FROM fine").fetchall()[0], (150_370, Decimal("3601464.53"))
+    )
     known = database.read_csv(str(folder / "known_mismatches.csv"), all_varchar=True).fetchall()
     expect(
         "breaks", sorted(database.sql("SELECT key, actual, expected FROM foldline_breaks").fetchall()), sorted(known)

@@ -9,12 +9,17 @@ use toml::de::{DeTable, DeValue};
 use crate::Environment;
 use crate::mistake::{Mistake, Mistakes, Place, Problem};
 
+/// Shorter values are too likely to be ordinary words of a message.
+const SHORTEST_SECRET: usize = 7;
+
 pub(crate) struct Document<'d> {
     text: &'d str,
     folder: PathBuf,
     environment: Environment<'d>,
     /// Byte offset, message and hint.
     mistakes: RefCell<Vec<(usize, String, String)>>,
+    /// The names and values that have been read from the environment.
+    variables: RefCell<Vec<(String, String)>>,
 }
 
 impl Document<'_> {
@@ -27,7 +32,8 @@ impl Document<'_> {
     ) -> Result<T, Mistakes> {
         let path_from_root = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let folder = path_from_root.parent().unwrap_or(Path::new("")).into();
-        let document = Document { text, folder, environment, mistakes: RefCell::default() };
+        let document =
+            Document { text, folder, environment, mistakes: RefCell::default(), variables: RefCell::default() };
         let (table, errors) = DeTable::parse_recoverable(text);
         for error in &errors {
             let hint = "the file is TOML: put text in quotes, give each key once, and use \"\"\" around several lines";
@@ -53,7 +59,14 @@ impl Document<'_> {
     }
 
     fn note(&self, offset: usize, message: impl Into<String>, hint: impl Into<String>) {
-        self.mistakes.borrow_mut().push((offset, message.into(), hint.into()));
+        // Any variable may be a secret, and a message may quote the text that it went into.
+        let conceal = |text: String| {
+            self.variables
+                .borrow()
+                .iter()
+                .fold(text, |text, (name, value)| text.replace(value, &format!("${{{name}}}")))
+        };
+        self.mistakes.borrow_mut().push((offset, conceal(message.into()), conceal(hint.into())));
     }
 
     /// Replaces `${NAME}` and `${NAME:-default}`. `$${` stands for `${`.
@@ -72,6 +85,9 @@ impl Document<'_> {
             let (name, default) =
                 reference.split_once(":-").map_or((reference, None), |(name, default)| (name, Some(default)));
             let value = (self.environment)(name).filter(|value| !value.is_empty() || default.is_none());
+            self.variables
+                .borrow_mut()
+                .extend(value.clone().filter(|value| value.len() >= SHORTEST_SECRET).map(|value| (name.into(), value)));
             expanded.push_str(value.as_deref().or(default).ok_or_else(|| {
                 let hint = format!("set it, or give a default as in ${{{name}:-value}}");
                 Problem::new(format!("the environment variable {name} is not set"), hint).near(name)

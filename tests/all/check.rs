@@ -152,6 +152,11 @@ fn the_environment_is_read_and_secrets_are_not_shown() {
         let ran = Ran::of(project.command(&["check", "pipeline.toml"]).env("FOLDER", url)).exits(1);
         assert!(ran.error.contains("URL") && !ran.error.contains("hunter2"), "{}", ran.error);
     }
+    project.write("pipeline.toml", format!("{WALLETS}filter = \"token = 1 '${{TOKEN}}'\""));
+    assert_has(
+        &Ran::of(project.command(&["check", "pipeline.toml"]).env("TOKEN", "hunter2")).exits(1).error,
+        &["found: '${TOKEN}'"],
+    );
 }
 
 #[test]
