@@ -21,6 +21,13 @@ pub struct Origin {
     pub has_text: bool,
 }
 
+impl Origin {
+    /// How a finding names a line or row of the file.
+    pub fn place(&self, position: u64) -> String {
+        format!("{}:{position}", self.file)
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Positions {
     /// Rows of a file, counted from 1, starting at this one.
@@ -133,7 +140,7 @@ impl Evidence {
     }
 
     pub fn position(&self) -> String {
-        format!("{}:{}", self.layout.origin.file, self.position)
+        self.layout.origin.place(self.position)
     }
 
     /// The record's own text, or else a JSON object of the columns that were read.

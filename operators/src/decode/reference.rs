@@ -2,7 +2,7 @@
 
 use arrow::datatypes::Schema;
 use foldline_model::expr::Frame;
-use foldline_model::records::{Flaw, Records, Witness};
+use foldline_model::records::{Flaw, Records};
 use foldline_model::{Arena, Expr, Row, columns};
 use foldline_plan::binding::Leaves;
 use foldline_plan::mistake::Problem;
@@ -42,7 +42,7 @@ impl ReferenceDecoder {
                 Some(detail) => errors.push(findings::error(
                     &self.table.name,
                     &detail,
-                    Some(&Witness::new(records, &arena).evidence(row, &[]).position()),
+                    Some(&records.origin.place(records.position(row))),
                 )),
                 None => rows.push(Row::pack_with(&mut buffer, values.iter().map(|column| column[row]))),
             }

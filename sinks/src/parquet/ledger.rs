@@ -2,8 +2,8 @@
 //!
 //! A commit first creates a numbered claim that lists its files, so those of a killed run are known
 //! too. Before it switches readers it records its pointers, and afterwards it creates a receipt.
-//! Its files may go when a later
-//! commit's receipt is older than the grace time. All times are the store's own.
+//! Its files may go when a later commit's receipt is older than the grace time. All times are the
+//! store's own.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
