@@ -21,12 +21,22 @@ class Cost:
         return f"{self.seconds:6.2f} s {self.mebibytes:6.0f} MiB"
 
 
-def run(command: Sequence[object], environment: Mapping[str, object] | None = None, allowed: int = 0) -> Cost:
-    """The wall time and peak memory of a command, which must exit with 0 or `allowed`."""
+def run(
+    command: Sequence[object],
+    environment: Mapping[str, object] | None = None,
+    allowed: int = 0,
+    output: Path = Path(os.devnull),
+) -> Cost:
+    """The wall time and peak memory of a command, which must exit with 0 or `allowed`. It prints to `output`."""
     variables = {**os.environ, **{name: str(value) for name, value in (environment or {}).items()}}
     started = time.perf_counter()
-    process = subprocess.Popen([str(word) for word in command], env=variables, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
+    with output.open("wb") as printed:
+        process = subprocess.Popen([str(word) for word in command], env=variables, stdout=printed)
+    try:
+        _, status, usage = os.wait4(process.pid, 0)
+    except BaseException:
+        process.kill()
+        raise
     seconds = time.perf_counter() - started
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, allowed):
