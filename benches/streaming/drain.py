@@ -16,6 +16,9 @@ from streaming.deliveries import Deliveries
 from streaming.engine import Pipeline, kafka_source
 from streaming.programs import java, librdkafka_counter
 
+# An order takes about 300 bytes. The rest keeps full collections rare; Streams' cache leaves more old garbage.
+HEAP_PER_ORDER = {"streams": 600, "flink": 450}
+
 TOTALS = """
 FROM (SELECT count(*), sum(version), sum(total_cents), sum(item_count), sum(paid_cents) FROM read_parquet($orders)),
      (SELECT count(*), sum(gross_cents), sum(refunds_cents) FROM read_parquet($days))"""
@@ -51,8 +54,9 @@ class Race:
 
     def jvm(self, peer: str, heap: int | None) -> list[str]:
         """The young generation is fixed, so that the rest of the heap is for state."""
-        heap = heap or 256 + self.deliveries.workload.orders * 400 // 2**20
-        return [*java(peer, "orders"), "-XX:+UseParallelGC", f"-Xms{heap}m", f"-Xmx{heap}m", "-Xmn160m"]
+        heap = heap or 256 + self.deliveries.workload.orders * HEAP_PER_ORDER[peer] // 2**20
+        sizes = [f"-Xms{heap}m", f"-Xmx{heap}m", "-Xmn160m", "-XX:MetaspaceSize=128m"]
+        return [*java(peer, "orders"), "-XX:+UseParallelGC", *sizes]
 
     def streams(self, heap: int | None) -> Cost:
         application = f"{self.topic}-{uuid.uuid4().hex}"

@@ -29,7 +29,7 @@ public final class FlinkOrders {
                 .setBounded(OffsetsInitializer.latest())
                 .setDeserializer(new Shrink())
                 .setProperty("isolation.level", "read_committed")
-                .setProperty("max.poll.records", "5000")
+                .setProperty("max.poll.records", "1000")
                 .setProperty("receive.buffer.bytes", "-1")
                 .setProperty("check.crcs", "false")
                 .setProperty("fetch.max.wait.ms", "10")

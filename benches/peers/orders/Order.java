@@ -1,138 +1,154 @@
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
-import java.util.Arrays;
+import java.util.Collections;
 import java.util.Comparator;
 
-/** A row of order_summary with its applied ids and parked events. Between deliveries it is one array of bytes. */
+/**
+ * A row of order_summary as one array of bytes, which is changed in place and so needs no serializer.
+ *
+ * <p>It holds the numbers, the texts, the applied ids, some free room, and at its end the parked events.
+ */
 final class Order {
     /** Hears of each payment and refund that is applied. */
     interface Finance {
-        void add(int day, long gross, long refunds) throws Exception;
+        void add(int day, long gross, long refunds);
     }
 
-    int version;
-    long totalCents;
-    long itemCount;
-    long paidCents;
-    private byte status;
-    private byte[] customer = Event.NONE;
-    private byte[] currency = Event.NONE;
-    private long[] ids;
-    private int firstParked = Integer.MAX_VALUE;
-    private byte[] parked = Event.NONE;
+    static final int TOTAL_CENTS = 0;
+    static final int ITEM_COUNT = 8;
+    static final int PAID_CENTS = 16;
+    private static final int VERSION = 24;
+    private static final int PARKED_BYTES = 28;
+    private static final int FIRST_PARKED = 32;
+    private static final int TEXT_BYTES = 36;
+    private static final int STATUS = 38;
+    private static final int TEXTS = 39;
+
+    private ByteBuffer bytes;
 
     /** Null is an order that has had no delivery. */
     Order(byte[] state) {
+        bytes = ByteBuffer.wrap(state == null ? new byte[120] : state);
         if (state == null) {
-            ids = new long[1];
-            return;
-        }
-        ByteBuffer from = ByteBuffer.wrap(state);
-        version = from.getInt();
-        totalCents = from.getLong();
-        itemCount = from.getLong();
-        paidCents = from.getLong();
-        status = from.get();
-        customer = Event.readText(from);
-        currency = Event.readText(from);
-        ids = new long[version + 1];
-        for (int at = 0; at < version; at++) {
-            ids[at] = from.getLong();
-        }
-        firstParked = from.getInt();
-        if (from.hasRemaining()) {
-            parked = Arrays.copyOfRange(state, from.position(), state.length);
+            bytes.putInt(FIRST_PARKED, Integer.MAX_VALUE);
         }
     }
 
     byte[] state() {
-        ByteBuffer to = ByteBuffer.allocate(37 + customer.length + currency.length + 8 * version + parked.length);
-        to.putInt(version).putLong(totalCents).putLong(itemCount).putLong(paidCents).put(status);
-        Event.writeText(Event.writeText(to, customer), currency);
-        for (int at = 0; at < version; at++) {
-            to.putLong(ids[at]);
-        }
-        return to.putInt(firstParked).put(parked).array();
+        return bytes.array();
+    }
+
+    int version() {
+        return bytes.getInt(VERSION);
+    }
+
+    long get(int column) {
+        return bytes.getLong(column);
     }
 
     /** Whether the state changed. */
-    boolean deliver(Event event, Finance finance) throws Exception {
-        if (event.version() <= version) {
+    boolean deliver(Event event, Finance finance) {
+        if (event.version() <= version()) {
             return false;
         }
-        if (event.version() > version + 1) {
-            park(event);
-            return true;
-        }
-        apply(event, finance);
-        if (firstParked <= version + 1) {
+        offer(event, finance);
+        if (bytes.getInt(FIRST_PARKED) <= version() + 1) {
             release(finance);
         }
         return true;
     }
 
-    private void park(Event event) {
-        firstParked = Math.min(firstParked, event.version());
-        parked = event.write(ByteBuffer.allocate(parked.length + event.size()).put(parked)).array();
+    private void offer(Event event, Finance finance) {
+        if (event.version() == version() + 1) {
+            apply(event, finance);
+        } else if (event.version() > version()) {
+            reserve(event.size());
+            bytes.putInt(FIRST_PARKED, Math.min(bytes.getInt(FIRST_PARKED), event.version()));
+            bytes.putInt(PARKED_BYTES, bytes.getInt(PARKED_BYTES) + event.size());
+            event.write(bytes.position(parkedStart()));
+        }
     }
 
-    private void release(Finance finance) throws Exception {
+    private void release(Finance finance) {
         var waiting = new ArrayList<Event>();
-        for (ByteBuffer from = ByteBuffer.wrap(parked); from.hasRemaining(); ) {
-            waiting.add(Event.read(from));
+        for (bytes.position(parkedStart()); bytes.hasRemaining(); ) {
+            waiting.add(Event.read(bytes));
         }
+        bytes.putInt(PARKED_BYTES, 0).putInt(FIRST_PARKED, Integer.MAX_VALUE);
+        // The latest lies first, and among rivals the earliest must win.
+        Collections.reverse(waiting);
         waiting.sort(Comparator.comparingInt(Event::version));
-        ByteBuffer kept = ByteBuffer.allocate(parked.length);
-        firstParked = Integer.MAX_VALUE;
         for (Event event : waiting) {
-            if (event.version() == version + 1) {
-                apply(event, finance);
-            } else if (event.version() > version) {
-                firstParked = Math.min(firstParked, event.version());
-                event.write(kept);
-            }
+            offer(event, finance);
         }
-        parked = Arrays.copyOf(kept.array(), kept.position());
     }
 
-    private void apply(Event event, Finance finance) throws Exception {
+    private void apply(Event event, Finance finance) {
         boolean repeated = false;
-        for (int at = 0; at < version && !repeated; at++) {
-            repeated = ids[at] == event.id();
+        for (int at = idsStart(), end = idsEnd(); at < end && !repeated; at += 8) {
+            repeated = bytes.getLong(at) == event.id();
         }
-        if (version == ids.length) {
-            ids = Arrays.copyOf(ids, 2 * version);
-        }
-        ids[version++] = event.id();
+        reserve(8);
+        bytes.putLong(idsEnd(), event.id()).putInt(VERSION, event.version());
         if (!repeated) {
             fold(event, finance);
         }
     }
 
-    private void fold(Event event, Finance finance) throws Exception {
+    private void fold(Event event, Finance finance) {
         switch (event.type()) {
             case OrderPlaced -> {
-                customer = event.customer();
-                currency = event.currency();
-                totalCents = event.cents();
-                itemCount = event.units();
+                setTexts(event.customer(), event.currency());
+                bytes.putLong(TOTAL_CENTS, event.cents()).putLong(ITEM_COUNT, event.units());
             }
             case ItemAdded -> {
-                totalCents = Math.addExact(totalCents, event.cents());
-                itemCount = Math.addExact(itemCount, event.units());
+                add(TOTAL_CENTS, event.cents());
+                add(ITEM_COUNT, event.units());
             }
             case OrderPaid -> {
-                paidCents = Math.addExact(paidCents, event.cents());
+                add(PAID_CENTS, event.cents());
                 finance.add(event.day(), event.cents(), 0);
             }
             case OrderRefunded -> {
-                paidCents = Math.subtractExact(paidCents, event.cents());
+                add(PAID_CENTS, -event.cents());
                 finance.add(event.day(), 0, event.cents());
             }
             default -> {}
         }
         if (event.type() != Event.Type.ItemAdded) {
-            status = (byte) event.type().ordinal();
+            bytes.put(STATUS, (byte) event.type().ordinal());
         }
+    }
+
+    private void add(int column, long amount) {
+        bytes.putLong(column, Math.addExact(get(column), amount));
+    }
+
+    private void setTexts(byte[] customer, byte[] currency) {
+        int length = 4 + customer.length + currency.length;
+        reserve(length);
+        System.arraycopy(state(), idsStart(), state(), TEXTS + length, 8 * version());
+        Event.writeText(Event.writeText(bytes.putChar(TEXT_BYTES, (char) length).position(TEXTS), customer), currency);
+    }
+
+    private void reserve(int room) {
+        if (parkedStart() - idsEnd() < room) {
+            int parked = bytes.getInt(PARKED_BYTES);
+            int size = bytes.capacity() + Math.max(room, bytes.capacity() / 2);
+            ByteBuffer larger = ByteBuffer.allocate(size).put(0, bytes, 0, idsEnd());
+            bytes = larger.put(size - parked, bytes, parkedStart(), parked);
+        }
+    }
+
+    private int idsStart() {
+        return TEXTS + bytes.getChar(TEXT_BYTES);
+    }
+
+    private int idsEnd() {
+        return idsStart() + 8 * version();
+    }
+
+    private int parkedStart() {
+        return bytes.capacity() - bytes.getInt(PARKED_BYTES);
     }
 }

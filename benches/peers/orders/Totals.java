@@ -13,7 +13,7 @@ final class Totals {
     private long refundsCents;
 
     /** Delivers an event, and returns the order's new state, or null if that is as before. */
-    byte[] deliver(byte[] state, Event event, Order.Finance finance) throws Exception {
+    byte[] deliver(byte[] state, Event event, Order.Finance finance) {
         var order = new Order(state);
         count(order, -1);
         boolean changed = order.deliver(event, finance);
@@ -22,11 +22,11 @@ final class Totals {
     }
 
     private void count(Order order, int sign) {
-        orders += order.version > 0 ? sign : 0;
-        versions += sign * order.version;
-        totalCents += sign * order.totalCents;
-        itemCount += sign * order.itemCount;
-        paidCents += sign * order.paidCents;
+        orders += order.version() > 0 ? sign : 0;
+        versions += sign * order.version();
+        totalCents += sign * order.get(Order.TOTAL_CENTS);
+        itemCount += sign * order.get(Order.ITEM_COUNT);
+        paidCents += sign * order.get(Order.PAID_CENTS);
     }
 
     void addDay(int day, long gross, long refunds) {

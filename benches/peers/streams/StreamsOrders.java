@@ -62,11 +62,11 @@ public final class StreamsOrders implements Processor<byte[], byte[], Void, Void
         settings.put("application.id", arguments[5]);
         settings.put("processing.guarantee", "exactly_once_v2");
         settings.put("commit.interval.ms", 10_000);
-        settings.put("producer.transaction.timeout.ms", 120_000);
+        settings.put("producer.transaction.timeout.ms", 12_000);
         settings.put("statestore.cache.max.bytes", 32 << 20);
-        settings.put("buffered.records.per.partition", 20_000);
+        settings.put("buffered.records.per.partition", 2_000);
         settings.put("poll.ms", 10);
-        settings.put("consumer.max.poll.records", 10_000);
+        settings.put("consumer.max.poll.records", 1_000);
         settings.put("consumer.receive.buffer.bytes", -1);
         settings.put("consumer.check.crcs", false);
         // The first thread to join learns of the second from a heartbeat.
@@ -87,12 +87,7 @@ public final class StreamsOrders implements Processor<byte[], byte[], Void, Void
 
     @Override
     public void process(Record<byte[], byte[]> record) {
-        byte[] state;
-        try {
-            state = totals.deliver(orders.get(record.key()), EventParser.parse(record.value()), finance);
-        } catch (Exception error) {
-            throw new IllegalStateException(error);
-        }
+        byte[] state = totals.deliver(orders.get(record.key()), EventParser.parse(record.value()), finance);
         if (state != null) {
             orders.put(record.key(), state);
         }
@@ -101,7 +96,7 @@ public final class StreamsOrders implements Processor<byte[], byte[], Void, Void
 
     private void book(int day, long gross, long refunds) {
         byte[] stored = days.get(day);
-        var sums = ByteBuffer.wrap(stored == null ? new byte[16] : stored.clone());
+        var sums = ByteBuffer.wrap(stored == null ? new byte[16] : stored);
         days.put(day, sums.putLong(0, sums.getLong(0) + gross).putLong(8, sums.getLong(8) + refunds).array());
         totals.addDay(day, gross, refunds);
     }
