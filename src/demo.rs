@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use foldline::Plan;
 use foldline::generate::{self, Settings};
+use foldline::{Plan, Run};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
 
@@ -24,7 +24,7 @@ pub fn run(folder: Option<PathBuf>, orders: u64, workers: usize) -> Outcome {
     let planted = generate::orders(&Settings { orders, breaks: 1, ..Settings::default() }, &location)?;
     say(format!("Generated  {} in {location}", count(planted.orders, "order", "orders")));
 
-    let summary = report::replay_with_progress(Plan::load(&folder.join(generate::PIPELINE_FILE))?, workers)?;
+    let summary = report::with_progress(Run::replaying(Plan::load(&folder.join(generate::PIPELINE_FILE))?, workers))?;
     let counts = summary.counts;
     say(format!("Replayed   {}", report::rate(&summary)));
     say(format!(

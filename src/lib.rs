@@ -11,5 +11,7 @@
 
 pub mod generate;
 
-pub use foldline_pipelines::{Counts, Error, Progress, Summary, replay};
+pub use foldline_pipelines::inspect::{Inspection, Reject};
+pub use foldline_pipelines::{Archived, Counts, Error, Progress, Run, Summary, archive, health, repairs, replay};
 pub use foldline_plan::Plan;
+pub use foldline_stores::Patience;

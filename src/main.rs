@@ -1,18 +1,24 @@
 //! The command line.
 
+mod arguments;
 mod demo;
+mod metrics;
+mod monitor;
+mod operate;
+mod process;
 mod report;
+mod status;
 
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
-use foldline::{Plan, generate};
-use foldline_model::limits::WORKERS;
+use clap::Parser;
+use foldline::{Patience, Plan, Run, Summary, generate};
 use foldline_plan::files::Location;
+use foldline_plan::sink::Destination;
+use foldline_plan::source::Medium;
 
+use crate::arguments::{Command, Generator, Running};
 use crate::report::{note, say};
 
 #[global_allocator]
@@ -23,86 +29,62 @@ const FINDINGS: u8 = 3;
 
 type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
-/// Exact, fast projections of an event log, from one pipeline file.
-#[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 clean, 1 failed, 2 wrong usage, 3 published with findings.")]
-enum Command {
-    /// Generate orders, replay them, and show what was found
-    Demo {
-        /// Where to put the events and the tables [default: a new temporary folder]
-        #[arg(long)]
-        dir: Option<PathBuf>,
-        /// How many orders to generate
-        #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u64).range(1..=generate::MAX_COUNT))]
-        orders: u64,
-        #[command(flatten)]
-        workers: Workers,
-    },
-    /// Report every mistake in a pipeline file, without reading any source
-    Check {
-        /// The pipeline file
-        config: PathBuf,
-    },
-    /// Read the sources to their present end, publish the tables, and exit
-    Replay {
-        /// The pipeline file
-        config: PathBuf,
-        #[command(flatten)]
-        workers: Workers,
-        /// Print the summary as one JSON object
-        #[arg(long)]
-        json: bool,
-    },
-    /// Generate example data
-    #[command(subcommand)]
-    Gen(Generator),
+fn check(config: &Path) -> Outcome {
+    let plan = Plan::load(config)?;
+    let sources = plan
+        .sources
+        .iter()
+        .filter_map(|source| if let Medium::Kafka(topics) = &source.medium { Some(&topics.connection) } else { None });
+    let sinks = plan.sinks.iter().filter_map(|sink| {
+        if let Destination::Kafka { connection, .. } = &sink.destination { Some(connection) } else { None }
+    });
+    sources.chain(sinks).try_for_each(foldline_stores::kafka::check)?;
+    say(report::checked(config, &plan));
+    Ok(ExitCode::SUCCESS)
 }
 
-#[derive(Subcommand)]
-enum Generator {
-    /// An archive of order events, the authority's table, and a pipeline file for them
-    Orders {
-        /// A folder or an s3:// URL
-        dir: String,
-        #[command(flatten)]
-        settings: generate::Settings,
-        /// Print what was planted as one JSON object
-        #[arg(long)]
-        json: bool,
-    },
-}
-
-#[derive(Args)]
-struct Workers {
-    /// Worker threads [default: all cores]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=WORKERS as u64))]
-    workers: Option<usize>,
-}
-
-impl Workers {
-    fn count(&self) -> usize {
-        self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(WORKERS))
-    }
+fn conclude(summary: &Summary, json: bool) -> Outcome {
+    say(if json { serde_json::to_string(summary)? } else { report::replayed(summary) });
+    Ok(if summary.has_findings() { FINDINGS.into() } else { ExitCode::SUCCESS })
 }
 
 fn run(command: Command) -> Outcome {
     match command {
-        Command::Demo { dir, orders, workers } => return demo::run(dir, orders, workers.count()),
-        Command::Check { config } => say(report::checked(&config, &Plan::load(&config)?)),
-        Command::Replay { config, workers, json } => {
-            let summary = report::replay_with_progress(Plan::load(&config)?, workers.count())?;
-            say(if json { serde_json::to_string(&summary)? } else { report::replayed(&summary) });
-            if summary.has_findings() {
-                return Ok(FINDINGS.into());
-            }
+        Command::Demo { dir, orders, workers } => demo::run(dir, orders, workers.count()),
+        Command::Check { config } => check(&config),
+        Command::Replay(Running { config, workers, rebuild, json }) => {
+            process::log_to_standard_error(json);
+            let run = Run::replaying(Plan::load(&config)?, workers.count()).rebuilding(rebuild);
+            conclude(&report::with_progress(run)?, json)
         }
+        Command::Run { running: Running { config, workers, rebuild, json }, listen } => {
+            process::log_to_standard_error(json);
+            let run = Run::following(Plan::load(&config)?, workers.count()).rebuilding(rebuild);
+            process::stop_on_signal(run.health().patience.clone())?;
+            listen.map(|address| monitor::listen(address, run.health())).transpose()?;
+            conclude(&run.execute(&|_| {})?, json)
+        }
+        Command::Archive { config, once, json } => {
+            process::log_to_standard_error(json);
+            let patience = if once { Patience::default() } else { Patience::endless() };
+            process::stop_on_signal(patience.clone())?;
+            let archived = foldline::archive(&Plan::load(&config)?, &patience)?;
+            say(if json {
+                serde_json::json!({ "sources": archived }).to_string()
+            } else {
+                report::archived(&archived)
+            });
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Status { config, json } => status::run(Plan::load(&config)?, json),
+        Command::Operate(operation) => operate::run(operation),
         Command::Gen(Generator::Orders { dir, settings, json }) => {
             let location = Location::parse(&dir, &std::env::current_dir()?)?;
             let planted = generate::orders(&settings, &location)?;
             say(if json { serde_json::to_string(&planted)? } else { report::generated(&planted, &location) });
+            Ok(ExitCode::SUCCESS)
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {

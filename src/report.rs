@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use foldline::generate::Planted;
-use foldline::{Plan, Progress, Summary};
+use foldline::{Archived, Counts, Plan, Progress, Run, Summary};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
@@ -27,23 +27,25 @@ pub fn count(number: u64, singular: &str, plural: &str) -> String {
     format!("{} {}", HumanCount(number), if number == 1 { singular } else { plural })
 }
 
-pub fn replay_with_progress(plan: Plan, workers: usize) -> Result<Summary, foldline::Error> {
-    if plan.checkpoints.is_some() {
-        note("note: `checkpoints` is not used yet, so the sources are read from their start".into());
-    }
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left");
+/// The start of a text from the data, without what a terminal would act on.
+pub fn printable(value: &str) -> String {
+    value.chars().take(300).filter(|letter| !letter.is_control()).collect()
+}
+
+pub fn with_progress(run: Run) -> Result<Summary, foldline::Error> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left");
     let bar = ProgressBar::no_length()
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
         .with_message("reading");
-    let outcome = foldline::replay(plan, workers, &|progress| match progress {
-        Progress::Reading { bytes, total_bytes } => {
-            bar.set_length(total_bytes);
-            bar.set_position(bytes);
+    let outcome = run.execute(&|progress| match progress {
+        Progress::Reading { done, total } => {
+            bar.set_length(total);
+            bar.set_position(done);
         }
         Progress::Publishing => bar.set_message("publishing"),
     });
     bar.finish_and_clear();
-    outcome.inspect(|summary| summary.warnings.iter().for_each(|warning| note(format!("warning: {warning}"))))
+    outcome
 }
 
 pub fn checked(path: &Path, plan: &Plan) -> String {
@@ -66,8 +68,7 @@ pub fn rate(summary: &Summary) -> String {
     )
 }
 
-pub fn replayed(summary: &Summary) -> String {
-    let counts = summary.counts;
+pub fn outcomes(counts: &Counts) -> String {
     let outcomes = [
         ("applied", counts.applied),
         ("duplicates", counts.duplicates),
@@ -75,10 +76,23 @@ pub fn replayed(summary: &Summary) -> String {
         ("rejected", counts.rejected),
         ("skipped", counts.skipped),
     ];
-    let mut lines = vec![
-        rate(summary),
-        format!("  {}", outcomes.map(|(name, number)| format!("{} {name}", HumanCount(number))).join(", ")),
-    ];
+    outcomes.map(|(name, number)| format!("{} {name}", HumanCount(number))).join(", ")
+}
+
+pub fn archived(sources: &[Archived]) -> String {
+    let line = |each: &Archived| {
+        format!(
+            "{}: archived {} in {}",
+            each.source,
+            count(each.messages, "message", "messages"),
+            count(each.commits, "commit", "commits")
+        )
+    };
+    sources.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn replayed(summary: &Summary) -> String {
+    let mut lines = vec![rate(summary), format!("  {}", outcomes(&summary.counts))];
     let is_findings = |name: &String| Findings::ALL.iter().any(|kind| kind.table().name == *name);
     lines.extend(
         summary
@@ -109,8 +123,6 @@ pub fn replayed(summary: &Summary) -> String {
             ),
             Findings::Errors => (count(summary.errors, "error", "errors"), &["view", "key", "detail"][..]),
         };
-        let printable =
-            |value: &String| value.chars().take(300).filter(|letter| !letter.is_control()).collect::<String>();
         let shown: Vec<_> = columns
             .iter()
             .filter_map(|&column| Some(format!("{column}: {}", printable(example.get(column)?))))

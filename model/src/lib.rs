@@ -6,6 +6,7 @@ pub mod cell;
 pub mod columns;
 pub mod convert;
 pub mod datum;
+pub mod evidence;
 pub mod exact;
 pub mod expr;
 pub mod fold;

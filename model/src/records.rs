@@ -1,30 +1,62 @@
-//! A batch of records as a source read them, and the evidence that a reject keeps of one.
+//! A batch of records as a source read them.
 
-use std::cell::{Cell, OnceCell};
-use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
-use crate::row::Unpack;
-use crate::{Arena, Datum, columns, render};
-
-/// Where records come from.
-#[derive(Debug, Serialize, Deserialize)]
+/// Where records come from. Checkpoints store it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Origin {
     pub source: String,
+    /// A file's path, or a topic.
     pub file: String,
-    /// Whether each record's original text follows its columns, as the batch's last column.
-    pub has_text: bool,
+    pub form: Form,
+    /// The first line of a CSV file that has a header.
+    pub header: Vec<u8>,
+    /// The repair that replaced the record.
+    pub repair: Option<u64>,
+}
+
+/// Which of a batch's columns hold the records as they were stored. The others were parsed from those.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Form {
+    /// All of them.
+    #[default]
+    Columns,
+    /// The last.
+    Text,
+    /// The last four: a message's timestamp, key, headers and value.
+    Message { shows_all: bool },
+}
+
+impl Form {
+    /// The position of the first such column.
+    pub fn first_original(self, columns: usize) -> usize {
+        match self {
+            Form::Columns => 0,
+            Form::Text => columns - 1,
+            Form::Message { .. } => columns - 4,
+        }
+    }
+}
+
+/// A line or row of a file, or an offset in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub partition: u32,
+    pub number: u64,
 }
 
 impl Origin {
-    /// How a finding names a line or row of the file.
-    pub fn place(&self, position: u64) -> String {
-        format!("{}:{position}", self.file)
+    /// How a finding names a record.
+    pub fn place(&self, Position { partition, number }: Position) -> String {
+        let place = match self.form {
+            Form::Message { .. } => format!("{}/{partition}:{number}", self.file),
+            _ => format!("{}:{number}", self.file),
+        };
+        self.repair.map(|repair| format!("{place}, repair {repair}")).unwrap_or(place)
     }
 }
 
@@ -32,8 +64,7 @@ impl Origin {
 pub enum Positions {
     /// Rows of a file, counted from 1, starting at this one.
     From(u64),
-    /// The line on which each record starts.
-    Lines(Vec<u64>),
+    Each(Vec<Position>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +75,8 @@ pub struct Records {
     pub positions: Positions,
     /// Rows that hold no usable record, in order.
     pub flaws: Vec<(u32, Flaw)>,
+    /// For records that are delivered again: the versions that they had. Otherwise empty.
+    pub versions: Vec<i64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,6 +89,10 @@ impl Records {
     /// The name of the column that holds the original text. No SQL name can spell it.
     pub const TEXT_COLUMN: &str = " text";
 
+    pub fn new(origin: Arc<Origin>, batch: RecordBatch, positions: Positions) -> Records {
+        Records { origin, batch, positions, flaws: Vec::new(), versions: Vec::new() }
+    }
+
     /// About how much memory its values take. The pages that view arrays share count only as far as they are used.
     pub fn bytes(&self) -> usize {
         let bytes = |array: &ArrayRef| match array.data_type() {
@@ -67,96 +104,16 @@ impl Records {
         self.batch.columns().iter().map(bytes).sum()
     }
 
-    pub fn position(&self, row: usize) -> u64 {
+    pub fn position(&self, row: usize) -> Position {
         match &self.positions {
-            Positions::From(first) => first + row as u64,
-            Positions::Lines(lines) => lines[row],
+            Positions::From(first) => Position { partition: 0, number: first + row as u64 },
+            Positions::Each(positions) => positions[row],
         }
     }
 }
 
-/// Takes evidence from one batch. Its pieces share one description of the batch, which stays on this thread.
-pub struct Witness<'a> {
-    records: &'a Records,
-    arena: &'a Arena,
-    layout: OnceCell<Rc<Layout>>,
-    /// How many records have been asked for, and whole columns once that is many.
-    asked: Cell<usize>,
-    columns: OnceCell<Vec<&'a [Datum<'a>]>>,
-}
-
-struct Layout {
-    origin: Arc<Origin>,
-    schema: SchemaRef,
-}
-
-impl<'a> Witness<'a> {
-    pub fn new(records: &'a Records, arena: &'a Arena) -> Self {
-        Witness { records, arena, layout: OnceCell::new(), asked: Cell::new(0), columns: OnceCell::new() }
-    }
-
-    /// Copies what is needed to show one record later, after the batch has gone.
-    /// `attached` shares its allocation.
-    pub fn evidence(&self, row: usize, attached: &[u8]) -> Evidence {
-        let Records { origin, batch, .. } = self.records;
-        let kept = if origin.has_text { &batch.columns()[batch.num_columns() - 1..] } else { batch.columns() };
-        let read = |array: &'a ArrayRef, rows| columns::read(array, rows, self.arena);
-        let values: SmallVec<[&Datum; 16]> = if self.asked.replace(self.asked.get() + 1) < batch.num_rows() / 32 + 4 {
-            kept.iter().map(|array| &read(array, row..row + 1)[0]).collect()
-        } else {
-            let columns = self.columns.get_or_init(|| kept.iter().map(|array| read(array, 0..array.len())).collect());
-            columns.iter().map(|column| &column[row]).collect()
-        };
-        let size: usize = values.iter().map(|value| value.as_bytes().map_or(9, |bytes| 5 + bytes.len())).sum();
-        let mut packed = Vec::with_capacity(attached.len() + size);
-        packed.extend_from_slice(attached);
-        values.iter().for_each(|value| value.pack(&mut packed));
-        let layout = self.layout.get_or_init(|| Rc::new(Layout { origin: origin.clone(), schema: batch.schema() }));
-        Evidence { layout: layout.clone(), position: self.records.position(row), packed, attached: attached.len() }
-    }
-}
-
-/// One record, apart from its batch.
-pub struct Evidence {
-    layout: Rc<Layout>,
-    position: u64,
-    packed: Vec<u8>,
-    /// How many of the first bytes are not the record.
-    attached: usize,
-}
-
-impl Evidence {
-    /// A column of a record that has no text of its own.
-    pub fn column(&self, index: usize) -> Datum<'_> {
-        Unpack::new(&self.packed[self.attached..]).nth(index).unwrap_or(Datum::Null)
-    }
-
-    pub fn attached(&self) -> &[u8] {
-        &self.packed[..self.attached]
-    }
-
-    pub fn source(&self) -> &str {
-        &self.layout.origin.source
-    }
-
-    pub fn position(&self) -> String {
-        self.layout.origin.place(self.position)
-    }
-
-    /// The record's own text, or else a JSON object of the columns that were read.
-    pub fn raw(&self) -> String {
-        let record = &self.packed[self.attached..];
-        let raw = if self.layout.origin.has_text {
-            Unpack::new(record).next().and_then(|text| render::text(text, &DataType::Binary))
-        } else {
-            render::text(Datum::Nested(record), &DataType::Struct(self.layout.schema.fields().clone()))
-        };
-        raw.unwrap_or_default()
-    }
-}
-
 /// Workers in one process share a batch. Between processes it travels in Arrow's own format.
-mod as_ipc {
+pub(crate) mod as_ipc {
     use arrow::array::RecordBatch;
     use arrow_ipc::{reader::StreamReader, writer::StreamWriter};
     use serde::{Deserialize, Deserializer, Serializer, de, ser};

@@ -1,9 +1,9 @@
 //! What became of the deliveries.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Always, `deliveries` = `applied` + `duplicates` + `parked` + `rejected` + `skipped`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts {
     pub deliveries: u64,
     pub applied: u64,

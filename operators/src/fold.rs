@@ -9,16 +9,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use differential_dataflow::AsCollection;
-use foldline_model::Arena;
 use foldline_plan::Plan;
-use hashbrown::HashSet;
 use timely::dataflow::Stream;
 use timely::dataflow::channels::pact::Exchange;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 
 use crate::counts::Counts;
-use crate::parcel::{Contents, Parcel};
-use crate::sequence::{Changes, Context, Sequencer};
+use crate::desk::Desk;
+use crate::order::{Order, Task};
+use crate::parcel::{Cargo, Parcel};
 use crate::{Rows, Tick, Update};
 
 pub struct Folded<'scope> {
@@ -30,67 +29,12 @@ pub struct Folded<'scope> {
     pub counts: Rc<Cell<Counts>>,
 }
 
-struct Worker {
-    plan: Arc<Plan>,
-    sequencers: Vec<Sequencer>,
-    strays: HashSet<u128>,
-    changes: Changes,
-    arena: Arena,
-    has_ended: bool,
-}
-
-impl Worker {
-    fn fold(&mut self, contents: Contents) {
-        self.arena.reset();
-        for deliveries in &contents.deliveries {
-            let aggregate = &self.plan.aggregates[deliveries.aggregate];
-            let context = &mut Context { aggregate, arena: &self.arena, changes: &mut self.changes };
-            self.sequencers[deliveries.aggregate].deliver(deliveries, &contents.records, context);
-        }
-        self.changes.counts.deliveries += contents.skipped + contents.strays.len() as u64;
-        self.changes.counts.skipped += contents.skipped;
-        for (identity, reject) in contents.strays {
-            if self.strays.insert(identity) {
-                self.changes.counts.rejected += 1;
-                self.changes.reject(reject, 1);
-            } else {
-                self.changes.counts.duplicates += 1;
-            }
-        }
-    }
-
-    /// Closes the open tick if `tick` is later. `None` is the end of the input.
-    /// Returns false if it must be called again, before anything more is folded.
-    fn advance(&mut self, tick: Option<Tick>) -> bool {
-        if tick.is_some_and(|tick| tick <= self.changes.tick) {
-            return true;
-        }
-        if tick.is_none() && !std::mem::replace(&mut self.has_ended, true) {
-            self.sequencers.iter_mut().for_each(Sequencer::end_of_input);
-        }
-        let mut sequencers = self.sequencers.iter_mut().zip(&self.plan.aggregates);
-        let is_closed = sequencers.all(|(sequencer, aggregate)| {
-            sequencer.close_tick(&mut Context { aggregate, arena: &self.arena, changes: &mut self.changes })
-        });
-        if is_closed {
-            self.changes.tick = tick.unwrap_or(self.changes.tick);
-        }
-        is_closed
-    }
-}
-
-pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>) -> Folded<'scope> {
+/// With `saves`, it remembers what has changed since the last seal.
+pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>, saves: bool) -> Folded<'scope> {
     let mut builder = OperatorBuilder::new("Fold".into(), parcels.scope());
     let again = parcels.scope().activator_for(builder.operator_info().address);
     let mut input = builder.new_input(parcels, Exchange::new(|parcel: &Parcel| parcel.worker as u64));
-    let mut worker = Worker {
-        plan: plan.clone(),
-        sequencers: (0..plan.aggregates.len()).map(|index| Sequencer::new(plan, index)).collect(),
-        strays: HashSet::new(),
-        changes: Changes::new(plan.taps.len()),
-        arena: Arena::default(),
-        has_ended: false,
-    };
+    let mut worker = Desk::new(plan, saves);
     let (mut outputs, streams): (Vec<_>, Vec<_>) =
         worker.changes.ports.iter().map(|_| builder.new_output::<Vec<Update>>()).unzip();
     let counts = Rc::new(Cell::new(Counts::default()));
@@ -105,13 +49,16 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
             let mut is_closing = false;
             while let Some(parcel) = waiting.get_mut(&next_chunk).and_then(|parcels| {
                 parcels.pop_front_if(|parcel| {
-                    is_closing = !worker.advance(Some(parcel.tick));
+                    is_closing = !worker.advance(Some(parcel.tick))
+                        || matches!(parcel.cargo, Cargo::Order(Order { task: Task::Seal { saves, is_last }, .. }) if !worker.close(is_last && !saves));
                     !is_closing
                 })
             }) {
-                match parcel.contents {
-                    Some(contents) => worker.fold(contents),
-                    None => {
+                match parcel.cargo {
+                    Cargo::Records(contents) => worker.fold(contents),
+                    Cargo::Saved(entries) => worker.restore(&entries),
+                    Cargo::Order(order) => worker.obey(order),
+                    Cargo::End => {
                         waiting.remove(&next_chunk);
                         next_chunk += 1;
                     }

@@ -10,16 +10,22 @@
 
 pub mod counts;
 pub mod decode;
+mod desk;
 pub mod findings;
 pub mod fold;
 mod index;
+pub mod keep;
+pub mod order;
 pub mod parcel;
 pub mod reconcile;
+pub mod saved;
 mod sequence;
 pub mod view;
 
 use differential_dataflow::VecCollection;
 use foldline_model::Row;
+
+pub use crate::sequence::{SavedReject, saved_parked};
 
 /// A step of the dataflow's clock. All tables are consistent as of each complete tick.
 pub type Tick = u64;

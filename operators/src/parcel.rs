@@ -7,18 +7,27 @@ use std::any::Any;
 use std::sync::Arc;
 
 use foldline_model::Row;
+use foldline_model::limits::SCHEMA_VERSION;
 use foldline_model::records::Records;
 use serde::{Deserialize, Serialize};
 
 use crate::Tick;
+use crate::order::Order;
 
 /// Aggregates are divided among this many groups, whatever the number of workers.
 const KEY_GROUP_BITS: u32 = 10;
 
-/// The worker that owns the key with this hash.
+pub const KEY_GROUPS: u16 = 1 << KEY_GROUP_BITS;
+
 #[inline]
-pub(crate) fn owner(hash: u64, workers: usize) -> usize {
-    ((hash >> (64 - KEY_GROUP_BITS)) as usize * workers) >> KEY_GROUP_BITS
+pub(crate) fn group(hash: u64) -> u16 {
+    (hash >> (64 - KEY_GROUP_BITS)) as u16
+}
+
+/// The worker that owns a key group.
+#[inline]
+pub fn owner(group: u16, workers: usize) -> usize {
+    (usize::from(group) * workers) >> KEY_GROUP_BITS
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,11 +35,20 @@ pub struct Parcel {
     pub worker: usize,
     pub chunk: u64,
     pub tick: Tick,
-    /// `None` ends the chunk.
-    pub contents: Option<Contents>,
+    pub cargo: Cargo,
     /// Dropped once the parcel is folded, which tells the sender that it may read on.
     #[serde(skip)]
     pub receipt: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Cargo {
+    Records(Contents),
+    /// Entries of a checkpoint.
+    Saved(Vec<u8>),
+    Order(Order),
+    /// Ends the chunk.
+    End,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,15 +56,37 @@ pub struct Contents {
     /// Looked at only for a delivery that is parked or rejected.
     pub(crate) records: Arc<Records>,
     pub(crate) deliveries: Vec<Deliveries>,
-    /// Rejects that reached no aggregate, each with a hash that its repeats share.
-    pub(crate) strays: Vec<(u128, Row)>,
+    pub(crate) strays: Vec<Stray>,
     pub(crate) skipped: u64,
+}
+
+/// A reject that reached no aggregate.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Stray {
+    /// A hash that its repeats share.
+    pub identity: u128,
+    /// Its row among the records.
+    pub row: usize,
+    pub reject: Row,
+}
+
+/// Why records are delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Delivery {
+    /// The first pass over a source accounts for the records that reach no aggregate.
+    First,
+    Later,
+    /// A repair sends them to the aggregate that had rejected them.
+    Again,
+    /// They were parked when the checkpoint was made.
+    Restored,
 }
 
 /// Deliveries for one kind of aggregate, in source order.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Deliveries {
     pub aggregate: usize,
+    pub delivery: Delivery,
     pub heads: Vec<Head>,
     /// For each delivery, packed: its aggregate id, its event id, and then the values that its rule
     /// needs or, for poison, why it is. An id that only a reject would need may be left in the records;
@@ -66,10 +106,26 @@ pub(crate) struct Head {
     pub end: usize,
     /// Its row among the records.
     pub row: u32,
-    /// The position of its rule among the aggregate's, or [`Head::POISON`].
-    pub event: u32,
+    /// The position of its rule among the aggregate's and, in the lowest bits, its schema; or [`Head::POISON`].
+    pub rule: u32,
 }
 
 impl Head {
     pub const POISON: u32 = u32::MAX;
+    const SCHEMA_BITS: u32 = SCHEMA_VERSION.ilog2() + 1;
+
+    #[inline]
+    pub fn rule_of(event: usize, schema: i64) -> u32 {
+        (event as u32) << Head::SCHEMA_BITS | schema as u32
+    }
+
+    #[inline]
+    pub fn event(&self) -> usize {
+        (self.rule >> Head::SCHEMA_BITS) as usize
+    }
+
+    #[inline]
+    pub fn schema(&self) -> u16 {
+        (self.rule & ((1 << Head::SCHEMA_BITS) - 1)) as u16
+    }
 }

@@ -1,18 +1,23 @@
-//! The queue between the thread that reads the sources and the workers that decode them.
+//! The queue between whoever reads the sources and the workers that decode them.
 //!
-//! It numbers the chunks of events, which fixes source order, and gives each chunk its tick. A
-//! replay is one tick; a caller that wants the tables as of more moments advances the clock.
+//! It numbers its jobs, which fixes source order, and gives each its tick. A caller that wants the
+//! tables as of more moments than the last advances the clock.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
+use std::sync::mpsc::Sender;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
+use foldline_model::Row;
 use foldline_operators::Tick;
 use foldline_operators::decode::Pass;
+use foldline_operators::order::Order;
 use foldline_sources::Chunk;
 use timely::scheduling::SyncActivator;
 
 use crate::Error;
+use crate::gather::Share;
 
 /// What a chunk's records are.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,10 +26,29 @@ pub enum Target {
     Reference(usize),
 }
 
+pub(crate) enum Work {
+    Records(Target, Chunk),
+    /// Changes to a reference table, and to the list of records that do not fit it.
+    Reference {
+        index: usize,
+        rows: Vec<(Row, isize)>,
+        errors: Vec<(Row, isize)>,
+    },
+    /// Entries of a checkpoint.
+    Saved(Bytes),
+    Order(Order),
+}
+
+impl Work {
+    /// Whether it goes to the fold.
+    pub fn is_ordered(&self) -> bool {
+        !matches!(self, Work::Records(Target::Reference(_), _) | Work::Reference { .. })
+    }
+}
+
 pub(crate) struct Job {
-    pub target: Target,
-    pub chunk: Chunk,
-    /// Its place among the chunks of events.
+    pub work: Work,
+    /// Its place among the jobs that go to the fold.
     pub number: u64,
     pub tick: Tick,
 }
@@ -42,19 +66,22 @@ struct Queue {
     next_number: u64,
     tick: Tick,
     is_closed: bool,
+    has_failed: bool,
     failure: Option<Error>,
     workers: Vec<SyncActivator>,
+    /// For each worker that has yet to take it: the last tick of an epoch, and where its share of that goes.
+    seals: Vec<Option<(Tick, Sender<Share>)>>,
 }
 
 pub struct Feed {
     queue: Mutex<Queue>,
     has_room: Condvar,
-    capacity: usize,
+    workers: usize,
 }
 
 impl Feed {
-    pub(crate) fn new(capacity: usize) -> Feed {
-        Feed { queue: Mutex::default(), has_room: Condvar::new(), capacity }
+    pub(crate) fn new(workers: usize) -> Feed {
+        Feed { queue: Mutex::default(), has_room: Condvar::new(), workers }
     }
 
     fn lock(&self) -> MutexGuard<'_, Queue> {
@@ -70,17 +97,24 @@ impl Feed {
 
     /// Waits for room. Breaks if the run has failed.
     pub fn push(&self, target: &Target, chunk: Chunk) -> ControlFlow<()> {
-        let queue =
-            self.has_room.wait_while(self.lock(), |queue| queue.jobs.len() >= self.capacity && !queue.is_closed);
+        self.add(Work::Records(target.clone(), chunk))
+    }
+
+    pub(crate) fn add(&self, work: Work) -> ControlFlow<()> {
+        let queue = self.has_room.wait_while(self.lock(), |queue| queue.jobs.len() >= self.workers && !queue.is_closed);
         let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
         if queue.is_closed {
             return ControlFlow::Break(());
         }
-        let job = Job { target: target.clone(), chunk, number: queue.next_number, tick: queue.tick };
-        queue.next_number += u64::from(matches!(target, Target::Events(_)));
+        let job = Job { work, number: queue.next_number, tick: queue.tick };
+        queue.next_number += u64::from(job.work.is_ordered());
         queue.jobs.push_back(job);
         Feed::wake(queue);
         ControlFlow::Continue(())
+    }
+
+    pub(crate) fn tick(&self) -> Tick {
+        self.lock().tick
     }
 
     /// Ends the present tick: what has been pushed so far is in it, and nothing else.
@@ -90,20 +124,36 @@ impl Feed {
         Feed::wake(queue);
     }
 
-    /// Ends the input. After a failure, the chunks that wait are dropped.
+    /// Ends the present tick, and with it an epoch. The one before must have been gathered.
+    pub(crate) fn seal(&self, shares: Sender<Share>) {
+        let mut queue = self.lock();
+        if !queue.is_closed {
+            queue.seals = vec![Some((queue.tick, shares)); self.workers];
+        }
+        queue.tick += 1;
+        Feed::wake(queue);
+    }
+
+    pub(crate) fn take_seal(&self, worker: usize) -> Option<(Tick, Sender<Share>)> {
+        self.lock().seals.get_mut(worker)?.take()
+    }
+
+    /// Ends the input. After a failure, the jobs that wait are dropped.
     pub(crate) fn close(&self, failure: Option<Error>) {
         let mut queue = self.lock();
         queue.is_closed = true;
+        queue.has_failed |= failure.is_some();
         queue.failure = queue.failure.take().or(failure);
-        if queue.failure.is_some() {
+        if queue.has_failed {
             queue.jobs.clear();
+            queue.seals.clear();
         }
         self.has_room.notify_all();
         Feed::wake(queue);
     }
 
     pub fn has_failed(&self) -> bool {
-        self.lock().failure.is_some()
+        self.lock().has_failed
     }
 
     pub(crate) fn take_failure(&self) -> Option<Error> {

@@ -11,7 +11,8 @@ use differential_dataflow::AsCollection;
 use foldline_model::Row;
 use foldline_model::records::Records;
 use foldline_operators::decode::{Decoder, ReferenceDecoder};
-use foldline_operators::parcel::Parcel;
+use foldline_operators::parcel::{Cargo, Parcel, owner};
+use foldline_operators::saved::{self, Kind};
 use foldline_operators::{Rows, Tick, Update};
 use foldline_plan::Plan;
 use foldline_sources::SourceError;
@@ -19,18 +20,26 @@ use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::dataflow::{Scope, Stream};
 use timely::scheduling::SyncActivator;
 
-use crate::feed::{Feed, Job, Offer, Target};
+use crate::feed::{Feed, Job, Offer, Target, Work};
 
 /// Records that one worker may have decoded and not seen folded. It covers a usual row group.
 const AHEAD_ROWS: usize = 160_000;
 /// Larger records count as several.
 const ROW_BYTES: usize = 1024;
+const DECODERS: usize = 32;
+
+/// The positions of the outputs that carry rows. Those of the reference tables follow.
+const ERRORS: usize = 0;
+const KEPT: usize = 1;
+const REFERENCES: usize = 2;
 
 pub(crate) struct Ingested<'scope> {
     pub parcels: Stream<'scope, Tick, Vec<Parcel>>,
     pub references: Vec<Rows<'scope>>,
     /// Records that do not fit their reference table.
     pub errors: Rows<'scope>,
+    /// The entries of a checkpoint that views keep.
+    pub kept: Rows<'scope>,
 }
 
 struct Outstanding {
@@ -63,8 +72,7 @@ struct Decoders {
 impl Decoders {
     fn get(&mut self, target: &Target, records: &Records) -> Result<&mut Bound, SourceError> {
         let schema = records.batch.schema_ref();
-        self.known.retain(|known| known.0 == *target);
-        if let Some(position) = self.known.iter().rposition(|known| known.1 == *schema) {
+        if let Some(position) = self.known.iter().rposition(|known| known.0 == *target && known.1 == *schema) {
             return Ok(&mut self.known[position].2);
         }
         let bound = match target {
@@ -74,6 +82,7 @@ impl Decoders {
             Target::Reference(index) => ReferenceDecoder::new(&self.plan.references[*index], schema)
                 .map(|decoder| Bound::Reference(*index, decoder)),
         };
+        self.known.drain(..self.known.len().saturating_sub(DECODERS));
         let origin = &records.origin;
         let bound = bound.map_err(|problem| SourceError::Mismatch {
             name: origin.source.clone(),
@@ -84,11 +93,24 @@ impl Decoders {
     }
 }
 
+/// Each worker's entries of a checkpoint, and those that views keep.
+fn share_out(entries: &[u8], workers: usize) -> (Vec<Cargo>, Vec<(Row, isize)>) {
+    let (mut shares, mut kept) = (vec![Vec::new(); workers], Vec::new());
+    for entry in saved::entries(entries) {
+        match entry.kind {
+            Kind::Row | Kind::Sums => kept.push((Row::new(&entry.to_vec()), 1)),
+            Kind::Layout => shares.iter_mut().for_each(|share| entry.write(share)),
+            _ => entry.write(&mut shares[owner(entry.group, workers)]),
+        }
+    }
+    (shares.into_iter().map(Cargo::Saved).collect(), kept)
+}
+
 pub(crate) fn ingest<'scope>(scope: Scope<'scope, Tick>, plan: &Arc<Plan>, feed: &Arc<Feed>) -> Ingested<'scope> {
     let mut builder = OperatorBuilder::new("Ingest".into(), scope);
     let (mut parcel_output, parcels) = builder.new_output::<Vec<Parcel>>();
     let (mut row_outputs, streams): (Vec<_>, Vec<_>) =
-        (0..=plan.references.len()).map(|_| builder.new_output::<Vec<Update>>()).unzip();
+        (0..REFERENCES + plan.references.len()).map(|_| builder.new_output::<Vec<Update>>()).unzip();
     let (address, workers) = (builder.operator_info().address, scope.peers());
     let sync_activator = || scope.worker().sync_activator_for(address.to_vec());
     feed.subscribe(sync_activator());
@@ -114,47 +136,56 @@ pub(crate) fn ingest<'scope>(scope: Scope<'scope, Tick>, plan: &Arc<Plan>, feed:
             }
             again.activate();
 
-            let mut send = |mut parcels: Vec<Parcel>| parcel_output.activate().give(&capabilities[0], &mut parcels);
-            let Some(records) = job.chunk.batches.next() else {
-                if matches!(job.target, Target::Events(_)) {
-                    send(
-                        (0..workers)
-                            .map(|worker| Parcel { worker, chunk, tick, contents: None, receipt: None })
-                            .collect(),
-                    );
-                }
-                return current = None;
+            // `rows` is how much the parcels count as until they have been folded.
+            let mut send = |cargoes: Vec<Cargo>, rows: usize| {
+                outstanding.rows.fetch_add(rows, Ordering::AcqRel);
+                let receipt = Arc::new(Receipt(outstanding.clone(), rows));
+                let parcel = |(worker, cargo)| Parcel { worker, chunk, tick, cargo, receipt: Some(receipt.clone()) };
+                parcel_output
+                    .activate()
+                    .give(&capabilities[0], &mut cargoes.into_iter().enumerate().map(parcel).collect());
             };
-            match records.and_then(|records| Ok((decoders.get(&job.target, &records)?, records))) {
-                Err(error) => feed.close(Some(error.into())),
-                Ok((Bound::Events(decoder), records)) => {
-                    let rows = records.batch.num_rows().max(records.bytes() / ROW_BYTES);
-                    outstanding.rows.fetch_add(rows, Ordering::AcqRel);
-                    let receipt = Arc::new(Receipt(outstanding.clone(), rows));
-                    let shares = decoder.decode(records, workers).into_iter().enumerate();
-                    send(
-                        shares
-                            .map(|(worker, share)| Parcel {
-                                worker,
-                                chunk,
-                                tick,
-                                contents: Some(share),
-                                receipt: Some(receipt.clone()),
-                            })
-                            .collect(),
-                    );
-                }
-                Ok((Bound::Reference(index, decoder), records)) => {
-                    let (rows, errors) = decoder.decode(&records);
-                    for (port, rows) in [(*index + 1, rows), (0, errors)] {
-                        let mut updates = rows.into_iter().map(|row: Row| (row, tick, 1)).collect();
-                        row_outputs[port].activate().give(&capabilities[port + 1], &mut updates);
+            let mut emit = |port: usize, rows: Vec<(Row, isize)>| {
+                let mut updates = rows.into_iter().map(|(row, copies)| (row, tick, copies)).collect();
+                row_outputs[port].activate().give(&capabilities[port + 1], &mut updates);
+            };
+            match &mut job.work {
+                Work::Records(target, chunk) => {
+                    if let Some(records) = chunk.batches.next() {
+                        return match records.and_then(|records| Ok((decoders.get(target, &records)?, records))) {
+                            Err(error) => feed.close(Some(error.into())),
+                            Ok((Bound::Events(decoder), records)) => {
+                                let rows = records.batch.num_rows().max(records.bytes() / ROW_BYTES);
+                                send(decoder.decode(records, workers).into_iter().map(Cargo::Records).collect(), rows);
+                            }
+                            Ok((Bound::Reference(index, decoder), records)) => {
+                                let [rows, errors] = <[_; 2]>::from(decoder.decode(&records))
+                                    .map(|rows| rows.into_iter().map(|row| (row, 1)).collect());
+                                emit(REFERENCES + *index, rows);
+                                emit(ERRORS, errors);
+                            }
+                        };
                     }
                 }
+                Work::Reference { index, rows, errors } => {
+                    emit(REFERENCES + *index, std::mem::take(rows));
+                    emit(ERRORS, std::mem::take(errors));
+                }
+                Work::Saved(entries) => {
+                    let (shares, kept) = share_out(entries, workers);
+                    send(shares, entries.len() * 8 / ROW_BYTES);
+                    emit(KEPT, kept);
+                }
+                Work::Order(order) => send(vec![Cargo::Order(order.clone()); workers], 0),
             }
+            if job.work.is_ordered() {
+                send(vec![Cargo::End; workers], 0);
+            }
+            current = None;
         }
     });
 
-    let mut references: Vec<_> = streams.into_iter().map(AsCollection::as_collection).collect();
-    Ingested { parcels, errors: references.remove(0), references }
+    let mut collections: Vec<_> = streams.into_iter().map(AsCollection::as_collection).collect();
+    let references = collections.split_off(REFERENCES);
+    Ingested { parcels, kept: collections.remove(KEPT), errors: collections.remove(ERRORS), references }
 }

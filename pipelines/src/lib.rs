@@ -1,19 +1,42 @@
-//! Renders a plan as a running dataflow, feeds it, and publishes what it computes.
+//! Renders a plan as a running dataflow, feeds it, commits what it has folded, and publishes what it computes.
+//!
+//! ```text
+//! readers ─ intake ─ feed ─ workers ─ gather ─ committer ─┬─ checkpoint
+//!           (source order,                                 └─ then sinks
+//!            ticks, epochs)
+//! ```
 
+mod ages;
+mod archive;
+mod checkpoint;
+mod commit;
 pub mod engine;
 pub mod feed;
+mod follow;
+mod gather;
+pub mod health;
 mod ingest;
+pub mod inspect;
+mod intake;
+mod journal;
+mod outlets;
 mod passes;
+mod readers;
+mod references;
 mod render;
-mod replay;
+pub mod repairs;
+mod restore;
+mod run;
 mod summary;
+mod tally;
 
 pub use foldline_operators::counts::Counts;
 pub use foldline_operators::decode::Pass;
 pub use foldline_operators::{Tick, Update};
 
+pub use crate::archive::{Archived, archive};
 pub use crate::passes::passes;
-pub use crate::replay::{Progress, replay};
+pub use crate::run::{Progress, Run, replay};
 pub use crate::summary::{Summary, Tolerated};
 
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +45,33 @@ pub enum Error {
     Source(#[from] foldline_sources::SourceError),
     #[error(transparent)]
     Sink(#[from] foldline_sinks::SinkError),
+    #[error(transparent)]
+    Store(#[from] foldline_stores::StoreError),
+    #[error(transparent)]
+    Record(#[from] foldline_stores::series::RecordError),
     #[error("the workers failed: {0}")]
     Workers(String),
+    #[error(
+        "the checkpoint in {location} was made with other rules, in {}\n  hint: run with --rebuild to make the tables anew from the sources, or undo the change",
+        sections.join(", ")
+    )]
+    OtherRules { location: String, sections: Vec<String> },
+    #[error(
+        "{location} holds the checkpoints of the pipeline `{pipeline}`\n  hint: give each pipeline a folder of its own"
+    )]
+    OtherPipeline { location: String, pipeline: String },
+    #[error("this run is fenced: one that started later has taken over {0}")]
+    Fenced(String),
+    #[error(
+        "the sink `{0}` no longer holds what this run gave it\n  hint: see that no other pipeline writes to it, and start again"
+    )]
+    SinkMoved(String),
+    #[error("{message}\n  hint: {hint}")]
+    Refused { message: String, hint: String },
+}
+
+impl Error {
+    pub(crate) fn refused(message: impl Into<String>, hint: impl Into<String>) -> Error {
+        Error::Refused { message: message.into(), hint: hint.into() }
+    }
 }

@@ -1,6 +1,7 @@
 //! The order in which sources are read.
 
 use foldline_operators::decode::Pass;
+use foldline_operators::parcel::Delivery;
 use foldline_plan::Plan;
 
 /// Gives each aggregate its sources in the order of its `from`. A source is read more than once
@@ -16,6 +17,7 @@ pub fn passes(plan: &Plan) -> Vec<Pass> {
         let aggregates: Vec<_> =
             (0..unread.len()).filter(|&aggregate| unread[aggregate].first() == Some(&source)).collect();
         aggregates.iter().for_each(|&aggregate| unread[aggregate] = &unread[aggregate][1..]);
-        passes.push(Pass { source, aggregates, is_first: passes.iter().all(|pass| pass.source != source) });
+        let delivery = if passes.iter().all(|pass| pass.source != source) { Delivery::First } else { Delivery::Later };
+        passes.push(Pass { source, aggregates, delivery });
     }
 }

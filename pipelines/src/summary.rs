@@ -1,16 +1,16 @@
 //! What a run reports when it ends.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use foldline_model::row::Unpack;
-use foldline_model::{Datum, Row, render};
+use foldline_model::{Datum, render};
 use foldline_operators::counts::Counts;
-use foldline_operators::findings::is_resolved;
 use foldline_operators::reconcile::tolerated_type;
 use foldline_plan::Plan;
 use foldline_plan::sink::Findings;
-use foldline_sinks::Snapshot;
 use serde::Serialize;
+
+use crate::tally::{Bag, Tally};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
@@ -23,9 +23,8 @@ pub struct Summary {
     pub tolerated: Vec<Tolerated>,
     /// The number of rows of each table that was collected.
     pub tables: BTreeMap<String, u64>,
-    pub warnings: Vec<String>,
     pub seconds: f64,
-    /// The first row of each findings table that has an open one, with the names of its columns.
+    /// A row of each findings table that has an open one, with the names of its columns.
     #[serde(skip)]
     pub examples: Vec<(Findings, BTreeMap<String, String>)>,
 }
@@ -41,16 +40,9 @@ pub struct Tolerated {
 }
 
 impl Summary {
-    /// `snapshots` holds the plan's outputs, then the tolerated differences.
-    pub(crate) fn new(plan: &Plan, counts: Counts, snapshots: &[Snapshot]) -> Summary {
-        let open = |kind: Findings| {
-            let snapshot = &snapshots[kind as usize];
-            snapshot
-                .rows(0..snapshot.len())
-                .filter(move |row| kind != Findings::Rejects || !is_resolved(&Row::new(row)))
-        };
+    pub(crate) fn new(plan: &Plan, counts: Counts, tally: &Tally, took: Duration) -> Summary {
         let example = |kind: Findings| {
-            let values = Unpack::new(open(kind).next()?).zip(kind.table().fields);
+            let values = tally.example(kind)?.iter().zip(kind.table().fields);
             Some((
                 kind,
                 values
@@ -58,22 +50,21 @@ impl Summary {
                     .collect(),
             ))
         };
-        let [gaps, unresolved_rejects, breaks, errors] = Findings::ALL.map(|kind| open(kind).count() as u64);
+        let findings = tally.findings();
         Summary {
             counts,
-            gaps,
-            unresolved_rejects,
-            breaks,
-            errors,
-            tolerated: tolerated(plan, &snapshots[plan.outputs.len()]),
+            gaps: findings.gaps,
+            unresolved_rejects: findings.unresolved_rejects,
+            breaks: findings.breaks.iter().map(|breaks| breaks.count).sum(),
+            errors: findings.errors,
+            tolerated: tolerated(plan, &tally.tolerated),
             tables: plan
                 .outputs
                 .iter()
-                .zip(snapshots)
-                .map(|(output, snapshot)| (output.table.name.clone(), snapshot.len() as u64))
+                .zip(&tally.rows)
+                .map(|(output, rows)| (output.table.name.clone(), *rows as u64))
                 .collect(),
-            warnings: Vec::new(),
-            seconds: 0.0,
+            seconds: took.as_secs_f64(),
             examples: Findings::ALL.into_iter().filter_map(example).collect(),
         }
     }
@@ -83,10 +74,10 @@ impl Summary {
     }
 }
 
-fn tolerated(plan: &Plan, differences: &Snapshot) -> Vec<Tolerated> {
+fn tolerated(plan: &Plan, differences: &Bag) -> Vec<Tolerated> {
     let mut totals = BTreeMap::<(usize, usize), (u64, Datum)>::new();
-    for row in differences.rows(0..differences.len()) {
-        let [Datum::Int(reconciliation), Datum::Int(column), size] = Unpack::new(row).collect::<Vec<_>>()[..] else {
+    for row in differences.rows.iter().flat_map(|(row, copies)| std::iter::repeat_n(row, *copies as usize)) {
+        let [Datum::Int(reconciliation), Datum::Int(column), size] = row.iter().collect::<Vec<_>>()[..] else {
             continue;
         };
         let (count, sum) = totals.entry((reconciliation as usize, column as usize)).or_insert((0, Datum::Null));

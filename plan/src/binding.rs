@@ -17,7 +17,7 @@ pub struct Needs {
     pub columns: Vec<String>,
     /// Dotted paths, which a file with a header may have as the names of columns.
     pub dotted: Vec<String>,
-    /// Whether a reject needs the record's other columns too.
+    /// Whether the record itself is the payload, so that a reject needs its other columns too.
     pub whole_record: bool,
     pub required: Vec<Requirement>,
 }
@@ -228,6 +228,7 @@ impl<'a> Binder<'a> {
                     self.fields(&[], self.fields, |name| source.needs.columns.iter().any(|column| column == name))
                 );
             }
+            PayloadSource::Value => return Ok(Payload::Json(self.leaves.column(vec![self.fields.len() - 1]))),
             PayloadSource::Column => (Some(&default), None),
             PayloadSource::Formula(formula) => {
                 (formula.paths.first().filter(|_| formula.formula.is_name()), Some(formula))

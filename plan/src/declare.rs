@@ -134,3 +134,13 @@ fn field(name: &str, parser: &mut Parser, mut depth: usize) -> Result<FieldRef, 
     }
     Ok(Arc::new(Field::new(name, data_type, parser.parse_keyword(Keyword::NULL))))
 }
+
+pub(crate) fn duration(text: &str) -> Result<std::time::Duration, Problem> {
+    let (count, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
+    let units = [("ms", 1), ("s", 1_000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
+    let unit = units.iter().find(|known| known.0 == unit.trim());
+    let milliseconds = unit.and_then(|unit| count.parse::<u64>().ok()?.checked_mul(unit.1));
+    milliseconds.map(std::time::Duration::from_millis).ok_or_else(|| {
+        Problem::new("this is not a duration", "write a whole number and ms, s, m, h or d, as in \"90m\"")
+    })
+}

@@ -144,6 +144,24 @@ impl<'d> Entry<'d> {
         self.value.get_ref().is_table()
     }
 
+    pub fn is_list(self) -> bool {
+        self.value.get_ref().is_array()
+    }
+
+    /// Whether a mistake has been noted anywhere in the file.
+    pub fn has_mistakes(self) -> bool {
+        !self.document.mistakes.borrow().is_empty()
+    }
+
+    /// A string, a number or a boolean, as text.
+    pub fn scalar(self) -> Option<String> {
+        match self.value.get_ref() {
+            DeValue::Boolean(value) => Some(value.to_string()),
+            DeValue::Integer(_) => self.integer().map(|integer| integer.to_string()),
+            _ => self.digits(),
+        }
+    }
+
     /// The string before the environment is read into it, which is safe to show.
     pub fn written(self) -> &'d str {
         self.value.get_ref().as_str().unwrap_or_default()
@@ -166,6 +184,13 @@ impl<'d> Entry<'d> {
                 .map(|choice| choice.1)
                 .ok_or_else(|| Problem::unknown(self.name, name, choices.iter().map(|choice| choice.0)))
         })
+    }
+
+    /// What a table's `type` chooses. After a mistake, the first of the choices.
+    pub fn kind<T: Copy>(self, choices: &[(&str, T)]) -> T {
+        let entry =
+            Section { entry: self, entries: self.entries() }.require("type", &format!("type = \"{}\"", choices[0].0));
+        entry.and_then(|entry| entry.choice(choices)).unwrap_or(choices[0].1)
     }
 
     /// A number's digits, with or without quotes around them.

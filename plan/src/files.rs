@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use globset::{GlobBuilder, GlobMatcher};
 
+use crate::declare::duration;
 use crate::document::{Entry, Section};
 use crate::mistake::Problem;
 
@@ -123,10 +125,12 @@ pub struct Files {
     pub delimiter: Option<u8>,
     /// The names of the columns of CSV files that have no header.
     pub column_names: Option<Vec<String>>,
+    /// How often a running pipeline looks for new files.
+    pub poll_interval: Duration,
 }
 
 impl Files {
-    pub(crate) const KEYS: [&str; 5] = ["url", "format", "delimiter", "header", "columns"];
+    pub(crate) const KEYS: [&str; 6] = ["url", "format", "delimiter", "header", "columns", "poll_interval"];
 
     /// `column_names` is asked only if the files have no header.
     pub(crate) fn read(section: &Section, column_names: impl FnOnce() -> Vec<String>) -> Files {
@@ -150,7 +154,15 @@ impl Files {
             })
         });
         let column_names = (section.get("header").and_then(Entry::boolean) == Some(false)).then(column_names);
-        Files { location, glob, format, delimiter, column_names }
+        let poll_interval = section.get("poll_interval").and_then(|entry| entry.parse(duration));
+        Files {
+            location,
+            glob,
+            format,
+            delimiter,
+            column_names,
+            poll_interval: poll_interval.unwrap_or(Duration::from_secs(1)),
+        }
     }
 }
 
@@ -160,4 +172,15 @@ fn glob(url: &str, folder: &Path) -> Option<(Location, GlobMatcher)> {
     let root = Location::parse(if start == 0 { "." } else { &url[..start] }, folder).ok()?;
     let pattern = GlobBuilder::new(url[start..].trim_end_matches('/')).literal_separator(true).build().ok()?;
     Some((root, pattern.compile_matcher()))
+}
+
+/// A name as a path segment that means the same to every store and reader.
+pub fn segment(name: &str) -> String {
+    let is_plain = |(position, byte): (usize, u8)| {
+        byte.is_ascii_lowercase() || byte.is_ascii_digit() || (byte == b'_' && position > 0)
+    };
+    name.bytes()
+        .enumerate()
+        .map(|each| if is_plain(each) { char::from(each.1).to_string() } else { format!("-{:02x}", each.1) })
+        .collect()
 }

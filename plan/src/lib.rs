@@ -8,8 +8,11 @@ pub mod binding;
 mod declare;
 mod document;
 pub mod files;
+pub mod fingerprint;
+pub mod kafka;
 pub mod mistake;
 mod optimize;
+mod places;
 pub mod reconcile;
 pub mod relation;
 mod rule;
@@ -22,12 +25,14 @@ mod view;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use foldline_model::limits::PIPELINE_BYTES;
 
 use crate::aggregate::Aggregate;
 use crate::document::{Document, Entry};
 use crate::files::Location;
+use crate::fingerprint::Fingerprint;
 use crate::mistake::Mistakes;
 use crate::reconcile::Reconciliation;
 use crate::sink::{Output, Sink};
@@ -40,6 +45,10 @@ use crate::tap::Tap;
 pub struct Plan {
     pub name: String,
     pub checkpoints: Option<Location>,
+    /// Where a pipeline that follows its sources keeps its checkpoints if the file names no place.
+    pub default_checkpoints: Location,
+    pub commit_interval: Option<Duration>,
+    pub fingerprint: Fingerprint,
     pub sources: Vec<Source>,
     pub aggregates: Vec<Aggregate>,
     pub references: Vec<Reference>,
@@ -86,10 +95,21 @@ impl Plan {
     }
 
     fn read(root: Entry) -> Plan {
-        let root =
-            root.section(&["name", "checkpoints", "sources", "aggregates", "views", "tables", "reconcile", "sinks"]);
+        let root = root.section(&[
+            "name",
+            "checkpoints",
+            "commit_interval",
+            "sources",
+            "aggregates",
+            "views",
+            "tables",
+            "reconcile",
+            "sinks",
+        ]);
         let name = root.require("name", "name = \"my_pipeline\"").and_then(Entry::string).unwrap_or_default();
         let checkpoints = root.get("checkpoints").and_then(Location::read);
+        let default_checkpoints = Location::Local(root.entry.folder().join(".foldline").join(files::segment(&name)));
+        let commit_interval = root.get("commit_interval").and_then(|entry| entry.parse(declare::duration));
         let mut catalog = Catalog::default();
 
         let source_entries = root.entries("sources");
@@ -107,7 +127,7 @@ impl Plan {
         let reconciliations = root.entries("reconcile").into_iter();
         let mut reconciliations: Vec<_> =
             reconciliations.filter_map(|entry| Reconciliation::read(entry, &aggregates, &catalog)).collect();
-        let (sinks, mut outputs) = sink::read_all(&root.entries("sinks"), &sources, &aggregates, &catalog);
+        let (sinks, mut outputs) = sink::read_all(&root.entries("sinks"), &name, &aggregates, &catalog);
 
         let relations = (views.iter_mut().map(|view| &mut view.relation))
             .chain(reconciliations.iter_mut().flat_map(Reconciliation::relations))
@@ -126,6 +146,25 @@ impl Plan {
             }
             source.serve(aggregates.iter().filter(|aggregate| aggregate.sources.contains(&index)));
         }
-        Plan { name, checkpoints, sources, aggregates, references, views, reconciliations, taps, outputs, sinks }
+        let mut plan = Plan {
+            name,
+            checkpoints,
+            default_checkpoints,
+            commit_interval,
+            fingerprint: Fingerprint::default(),
+            sources,
+            aggregates,
+            references,
+            views,
+            reconciliations,
+            taps,
+            outputs,
+            sinks,
+        };
+        places::keep_apart(&root, &plan);
+        if !root.entry.has_mistakes() {
+            plan.fingerprint = Fingerprint::read(&root, &plan);
+        }
+        plan
     }
 }

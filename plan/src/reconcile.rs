@@ -1,5 +1,7 @@
 //! A reconciliation: two queries, matched by key and compared column by column.
 
+use std::time::Duration;
+
 use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::convert::Convert;
 use foldline_model::exact::{Exact, Rounding, parse_any};
@@ -22,6 +24,8 @@ pub struct Reconciliation {
     pub actual: Relation,
     pub key_types: Vec<DataType>,
     pub columns: Vec<Compared>,
+    /// How long a break may last in a running pipeline before it is an alarm.
+    pub grace: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -36,7 +40,8 @@ pub struct Compared {
 
 impl Reconciliation {
     pub(crate) fn read(entry: Entry, aggregates: &[Aggregate], catalog: &Catalog) -> Option<Reconciliation> {
-        let section = entry.section(&["expected", "actual", "key", "tolerance"]);
+        let section = entry.section(&["expected", "actual", "key", "tolerance", "grace"]);
+        let grace = section.get("grace").and_then(|entry| entry.parse(crate::declare::duration)).unwrap_or_default();
         let plan = |entry: Entry| entry.parse(Query::parse)?.plan(entry, aggregates, catalog);
         let expected = section.get("expected").map(plan);
         let key = if expected.is_some() { section.require("key", "key = [\"id\"]") } else { section.get("key") };
@@ -93,6 +98,7 @@ impl Reconciliation {
             actual: arrange(actual, &order, 1),
             key_types: keys.into_iter().map(|key| key.common_type).collect(),
             columns,
+            grace,
         })
     }
 

@@ -29,6 +29,7 @@ pub struct Event {
     /// In the order of their schemas.
     pub upcasts: Vec<Upcast>,
     /// Evaluated on whole batches before the exchange, over the envelope and then the fields.
+    /// For the rule that takes all undeclared types, the last is the event's type.
     pub carried: Vec<Expr>,
     /// Its columns are `aggregate_id`, `version` and `event_id`, then the carried values.
     pub rule: Rule,

@@ -6,24 +6,42 @@ use arrow::datatypes::DataType;
 use foldline_model::types::{self, BIGINT, TEXT, fold_case};
 
 use crate::aggregate::Aggregate;
-use crate::document::Entry;
+use crate::declare::duration;
+use crate::document::{Entry, Section};
 use crate::files::Location;
-use crate::mistake::Problem;
+use crate::kafka::{Connection, topic_name};
 use crate::relation::{Input, Relation, Step};
-use crate::source::Source;
 use crate::sql::Catalog;
 use crate::table::Table;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(3600);
+const DEFAULT_COMPACT_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Sink {
     pub name: String,
-    pub location: Location,
     /// Positions in the plan's outputs.
     pub outputs: Vec<usize>,
+    pub destination: Destination,
+}
+
+#[derive(Debug)]
+pub enum Destination {
+    Parquet(Folder),
+    /// With one topic for each of the sink's outputs.
+    Kafka {
+        connection: Connection,
+        topics: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    pub location: Location,
     /// How long the files of a replaced commit stay, for queries that still read them.
     pub grace: Duration,
+    /// How long appended changes may wait to be merged into their table.
+    pub compact_interval: Duration,
 }
 
 #[derive(Debug)]
@@ -52,7 +70,9 @@ impl Findings {
 
     pub fn table(self) -> Table {
         let (name, columns, key) = match self {
-            Findings::Gaps => ("gaps", &["aggregate", "aggregate_id", "missing_version", "parked"][..], vec![0, 1]),
+            Findings::Gaps => {
+                ("gaps", &["aggregate", "aggregate_id", "missing_version", "parked", "since"][..], vec![0, 1])
+            }
             Findings::Rejects => (
                 "rejects",
                 &[
@@ -66,20 +86,30 @@ impl Findings {
                     "source",
                     "position",
                     "raw",
+                    "id",
+                    "resolution",
                 ][..],
                 vec![3, 4, 5, 7, 8],
             ),
-            Findings::Breaks => {
-                ("breaks", &["name", "key", "kind", "column_name", "expected", "actual"][..], vec![0, 1, 2, 3])
-            }
+            Findings::Breaks => (
+                "breaks",
+                &["name", "key", "kind", "column_name", "expected", "actual", "since", "alarm"][..],
+                vec![0, 1, 2, 3],
+            ),
             Findings::Errors => ("errors", &["view", "detail", "key"][..], Vec::new()),
         };
         let field = |name: &&str| match *name {
             "missing_version" | "parked" | "version" => types::field(*name, BIGINT),
-            "resolved" => types::field(*name, DataType::Boolean),
+            "resolved" | "alarm" => types::field(*name, DataType::Boolean),
+            "since" => types::field(*name, types::timestamp()),
             _ => types::field(*name, TEXT),
         };
-        Table { name: format!("foldline_{name}"), fields: columns.iter().map(field).collect(), key }
+        Table {
+            name: format!("foldline_{name}"),
+            fields: columns.iter().map(field).collect(),
+            key,
+            is_unique: self == Findings::Gaps,
+        }
     }
 }
 
@@ -91,7 +121,7 @@ impl Output {
 
 pub(crate) fn read_all(
     entries: &[Entry],
-    sources: &[Source],
+    pipeline: &str,
     aggregates: &[Aggregate],
     catalog: &Catalog,
 ) -> (Vec<Sink>, Vec<Output>) {
@@ -99,8 +129,9 @@ pub(crate) fn read_all(
         Findings::ALL.map(|kind| Output { table: kind.table(), content: Content::Findings(kind) }).into();
     let mut sinks: Vec<Sink> = Vec::new();
     for &entry in entries {
-        let section = entry.section(&["type", "url", "tables", "grace"]);
-        section.require("type", "type = \"parquet\"").and_then(|entry| entry.choice(&[("parquet", ())]));
+        let is_kafka = entry.kind(&[("parquet", false), ("kafka", true)]);
+        let own_keys = if is_kafka { ["brokers", "properties", "topic"] } else { ["url", "grace", "compact_interval"] };
+        let section = entry.section(&[&["type", "tables"][..], &own_keys].concat());
         let names: Vec<_> = match section.get("tables") {
             Some(tables) => {
                 tables.list().into_iter().filter_map(|entry| Some((entry, fold_case(&entry.string()?)))).collect()
@@ -112,35 +143,39 @@ pub(crate) fn read_all(
         };
         let mut chosen: Vec<_> =
             names.iter().filter_map(|(entry, name)| output(*entry, name, aggregates, catalog, &mut outputs)).collect();
-        chosen.extend(0..Findings::ALL.len());
+        if !is_kafka || section.get("tables").is_none() {
+            chosen.extend(0..Findings::ALL.len());
+        } else if names.is_empty() {
+            entry.fail("the sink has no table", "list one or more in `tables`");
+        }
         chosen.sort_unstable();
         chosen.dedup();
-        let grace = section.get("grace").and_then(|entry| entry.parse(duration)).unwrap_or(DEFAULT_GRACE);
-
-        let Some((url, location)) =
-            section.require("url", "url = \"out\"").and_then(|url| Some((url, Location::read(url)?)))
-        else {
-            continue;
+        let destination = match is_kafka {
+            true => Some(topics(&section, pipeline, chosen.iter().map(|&output| &outputs[output].table))),
+            false => folder(&section).map(Destination::Parquet),
         };
-        if let Some(other) = sinks.iter().find(|other| other.location == location) {
-            url.fail(
-                format!("the sink `{}` writes to the same place", other.name),
-                "give each sink a folder of its own",
-            );
-        }
-        let reads_it = |source: &&Source| {
-            let path = source.files.location.path_to(&location);
-            path.is_some_and(|path| !path.split('/').any(|segment| segment.starts_with(['_', '.'])))
-        };
-        if let Some(source) = sources.iter().find(reads_it) {
-            url.fail(
-                format!("the source `{}` would read this sink's output", source.name),
-                "put the sink outside the source's folder",
-            );
-        }
-        sinks.push(Sink { name: entry.name.into(), location, outputs: chosen, grace });
+        sinks.extend(destination.map(|destination| Sink { name: entry.name.into(), outputs: chosen, destination }));
     }
     (sinks, outputs)
+}
+
+fn folder(section: &Section) -> Option<Folder> {
+    let time = |key, default| section.get(key).and_then(|entry| entry.parse(duration)).unwrap_or(default);
+    let (grace, compact_interval) = (time("grace", DEFAULT_GRACE), time("compact_interval", DEFAULT_COMPACT_INTERVAL));
+    Some(Folder { location: Location::read(section.require("url", "url = \"out\"")?)?, grace, compact_interval })
+}
+
+fn topics<'a>(section: &Section, pipeline: &str, tables: impl ExactSizeIterator<Item = &'a Table>) -> Destination {
+    let entry = section.get("topic").unwrap_or(section.entry);
+    let pattern = section.get("topic").and_then(Entry::string).unwrap_or_else(|| format!("{pipeline}.{{table}}"));
+    if tables.len() > 1 && !pattern.contains("{table}") {
+        entry.fail("several tables would share this topic", "put {table} in its name, or list one table in `tables`");
+    }
+    let topic = |table: &Table| {
+        let name = topic_name(&pattern.replace("{table}", &table.name));
+        name.map_err(|problem| entry.fail(problem.message, problem.hint)).ok()
+    };
+    Destination::Kafka { connection: Connection::read(section), topics: tables.filter_map(topic).collect() }
 }
 
 /// The position of the named table among `outputs`, to which it is added if it is new.
@@ -161,16 +196,9 @@ fn output(
         let types = relation.types.clone();
         relation = relation.then(Step::Check { key: key.clone() }, types);
     }
-    outputs.push(Output { table: Table { name: name.into(), fields, key }, content: Content::Relation(relation) });
+    outputs.push(Output {
+        table: Table { name: name.into(), is_unique: listing.is_unique, fields, key },
+        content: Content::Relation(relation),
+    });
     Some(outputs.len() - 1)
-}
-
-fn duration(text: &str) -> Result<Duration, Problem> {
-    let (count, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
-    let units = [("ms", 1), ("s", 1_000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
-    let unit = units.iter().find(|known| known.0 == unit.trim());
-    let milliseconds = unit.and_then(|unit| count.parse::<u64>().ok()?.checked_mul(unit.1));
-    milliseconds.map(Duration::from_millis).ok_or_else(|| {
-        Problem::new("this is not a duration", "write a whole number and ms, s, m, h or d, as in \"90m\"")
-    })
 }

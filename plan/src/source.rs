@@ -1,4 +1,4 @@
-//! A source: its files, and how its records become envelopes.
+//! A source: where its records are, and how they become envelopes.
 
 use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::types::{self, BIGINT, TEXT, fold_case};
@@ -6,8 +6,9 @@ use foldline_model::{Datum, Expr};
 
 use crate::aggregate::{Aggregate, WRITTEN};
 use crate::binding::{Needs, Requirement};
-use crate::document::Entry;
+use crate::document::{Entry, Section};
 use crate::files::Files;
+use crate::kafka::{Attribute, Connection, Topics};
 use crate::mistake::Problem;
 use crate::sql::{Formula, Namespace, Path};
 
@@ -45,8 +46,11 @@ pub(crate) struct RecordFormula {
 }
 
 impl RecordFormula {
-    fn parse(text: &str) -> Result<RecordFormula, Problem> {
+    fn parse(text: &str, medium: &Medium) -> Result<RecordFormula, Problem> {
         let mut formula = Formula::parse(text)?;
+        if let Medium::Kafka(_) = medium {
+            formula.name_attributes()?;
+        }
         formula.check_functions()?;
         Ok(RecordFormula { paths: formula.take_paths(|_| true), formula })
     }
@@ -61,7 +65,12 @@ impl RecordFormula {
     /// The type of the result if the record's values are text or, failing that, numbers.
     fn assumed_type(&self) -> Result<DataType, Problem> {
         let assuming = |data_type: DataType| {
-            let fields: Vec<_> = self.paths.iter().map(|path| types::field(path.name(), data_type.clone())).collect();
+            let known = |path: &Path| Attribute::of_column(&path.name()).map(|attribute| attribute.data_type());
+            let fields: Vec<_> = self
+                .paths
+                .iter()
+                .map(|path| types::field(path.name(), known(path).unwrap_or(data_type.clone())))
+                .collect();
             self.formula.compile(&Namespace::of(&fields))
         };
         let (_, data_type) = assuming(TEXT).or_else(|problem| assuming(BIGINT).map_err(|_| problem))?;
@@ -82,13 +91,41 @@ pub struct EnvelopeColumn {
 pub(crate) enum PayloadSource {
     Column,
     Record,
+    /// The whole value of a message.
+    Value,
     Formula(Box<RecordFormula>),
+}
+
+#[derive(Debug)]
+pub enum Medium {
+    Files(Files),
+    Kafka(Topics),
+}
+
+impl Medium {
+    fn read(entry: Entry) -> (Medium, Section) {
+        let common = ["type", "first_version", "versions", "filter", "envelope"];
+        if entry.kind(&[("files", false), ("kafka", true)]) {
+            let section = entry.section(&[&Connection::KEYS[..], &Topics::KEYS, &common].concat());
+            return (Medium::Kafka(Topics::read(&section)), section);
+        }
+        let section = entry.section(&[&Files::KEYS[..], &common].concat());
+        let files = Files::read(&section, || {
+            let names = section.require("columns", "columns = [\"a\", \"b\"]").map(Entry::list).unwrap_or_default();
+            names.into_iter().filter_map(Entry::string).collect()
+        });
+        if let (Some(columns), None) = (section.get("columns"), &files.column_names) {
+            columns
+                .fail("`columns` names the columns of CSV files without a header", "add header = false, or remove it");
+        }
+        (Medium::Files(files), section)
+    }
 }
 
 #[derive(Debug)]
 pub struct Source {
     pub name: String,
-    pub files: Files,
+    pub medium: Medium,
     pub first_version: i64,
     /// Whether versions are given out in the order of arrival.
     pub by_arrival: bool,
@@ -103,17 +140,8 @@ pub struct Source {
 
 impl Source {
     pub(crate) fn read(entry: Entry) -> Source {
-        let section =
-            entry.section(&[&Files::KEYS[..], &["type", "first_version", "versions", "filter", "envelope"]].concat());
-        section.require("type", "type = \"files\"").and_then(|entry| entry.choice(&[("files", ())]));
-        let files = Files::read(&section, || {
-            let names = section.require("columns", "columns = [\"a\", \"b\"]").map(Entry::list).unwrap_or_default();
-            names.into_iter().filter_map(Entry::string).collect()
-        });
-        if let (Some(columns), None) = (section.get("columns"), &files.column_names) {
-            columns
-                .fail("`columns` names the columns of CSV files without a header", "add header = false, or remove it");
-        }
+        let (medium, section) = Medium::read(entry);
+        let formula = |text: &str| RecordFormula::parse(text, &medium);
         let by_arrival = section.get("versions").and_then(|entry| entry.choice(&[("arrival", ())])).is_some();
         let columns = standard_envelope().into_iter().enumerate();
         let mut envelope: Vec<_> = columns
@@ -126,13 +154,14 @@ impl Source {
             let name = fold_case(entry.name);
             if name == "payload" {
                 let read = |text: &str| match text.trim() {
+                    "*" if matches!(medium, Medium::Kafka(_)) => Ok(PayloadSource::Value),
                     "*" => Ok(PayloadSource::Record),
-                    _ => RecordFormula::parse(text).map(|formula| PayloadSource::Formula(formula.into())),
+                    _ => formula(text).map(|formula| PayloadSource::Formula(formula.into())),
                 };
                 payload = entry.parse(read).unwrap_or(payload);
                 continue;
             }
-            let formula = entry.parse(RecordFormula::parse);
+            let formula = entry.parse(formula);
             match envelope.iter_mut().find(|column| *column.field.name() == name) {
                 _ if name == "state" => {
                     entry.fail("`state` cannot name an envelope column", "rules read the state by that name")
@@ -161,14 +190,14 @@ impl Source {
         });
         Source {
             name: entry.name.into(),
-            files,
             first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,
             needs_schema_version: false,
             needs: Needs::default(),
-            filter: section.get("filter").and_then(|entry| entry.parse(RecordFormula::parse)),
+            filter: section.get("filter").and_then(|entry| entry.parse(formula)),
             payload,
+            medium,
         }
     }
 
@@ -196,7 +225,8 @@ impl Source {
             let paths = formula.map_or_else(|| vec![Path::of(purpose)], |formula| formula.paths.clone());
             needs.columns.extend(paths.iter().map(|path| path.0[0].clone()));
             needs.dotted.extend(paths.iter().filter(|path| path.0.len() > 1).map(Path::name));
-            if required || formula.is_some() {
+            // Every message has its attributes, so a formula that reads one is never without a column.
+            if (required || formula.is_some()) && paths.iter().all(|path| Attribute::of_column(&path.0[0]).is_none()) {
                 needs.required.push(Requirement::for_envelope(purpose, &paths, vital));
             }
         };
@@ -217,6 +247,7 @@ impl Source {
         match &self.payload {
             PayloadSource::Column => add("payload", None, !payload_fields.is_empty(), true),
             PayloadSource::Formula(formula) => add("payload", Some(formula), true, true),
+            PayloadSource::Value => needs.whole_record = true,
             PayloadSource::Record => {
                 needs.columns.extend(payload_fields);
                 needs.whole_record = true;

@@ -18,6 +18,8 @@ pub struct Table {
     pub fields: Vec<FieldRef>,
     /// The columns that identify a row, if any are known.
     pub key: Vec<usize>,
+    /// Whether no two rows can share the key. A key that a view only declares is not known to be.
+    pub is_unique: bool,
 }
 
 #[derive(Debug)]
@@ -55,7 +57,7 @@ impl Reference {
                 columns: names,
                 ..Needs::default()
             },
-            table: Table { name: fold_case(entry.name), fields, key: Vec::new() },
+            table: Table { name: fold_case(entry.name), fields, key: Vec::new(), is_unique: false },
         }
     }
 

@@ -14,8 +14,8 @@ pub const KNOWN_TO_FOLD: usize = envelope::EVENT_ID + 1;
 pub enum Tap {
     /// Changes of a state table. The columns are over `aggregate_id`, `version` and the state.
     State { aggregate: usize, columns: Vec<Expr> },
-    /// Applied events. Each event type holds its own columns for it.
-    Events,
+    /// Applied events, with the names of the columns. Each event type holds its own expressions for them.
+    Events(Vec<String>),
 }
 
 pub(crate) fn attach<'a>(relations: impl Iterator<Item = &'a mut Relation>, aggregates: &mut [Aggregate]) -> Vec<Tap> {
@@ -29,6 +29,9 @@ pub(crate) fn attach<'a>(relations: impl Iterator<Item = &'a mut Relation>, aggr
                 .chain(rule.sets.iter_mut().map(|set| &mut set.1))
                 .chain(event.taps.iter_mut().flat_map(|tap| &mut tap.1));
             exprs.for_each(|expr| hoist(expr, aggregate.by_arrival, &mut event.carried));
+            if event.name.is_none() {
+                event.carried.push(Expr::column(envelope::EVENT_TYPE));
+            }
         }
     }
     taps
@@ -53,7 +56,11 @@ fn attach_scans(relation: &mut Relation, aggregates: &mut [Aggregate], taps: &mu
                     columns.iter().map(|&column| aggregate.events_column(&aggregate.events[event], column)).collect();
                 aggregate.events[event].taps.push((taps.len(), exprs));
             }
-            Tap::Events
+            let payload = aggregate.payload.iter().map(|part| format!("payload.{}", part.field.name()));
+            let state = aggregate.state.fields.iter().map(|field| format!("state.{}", field.name()));
+            let names: Vec<_> =
+                aggregate.envelope.iter().map(|field| field.name().clone()).chain(payload).chain(state).collect();
+            Tap::Events(columns.iter().map(|&column| names[column].clone()).collect())
         }
         Input::Reference(_) | Input::View(_) => return,
     };

@@ -44,14 +44,14 @@ pub(crate) fn read_all(entries: &[Entry], aggregates: &[Aggregate], catalog: &mu
         let view = sql.and_then(|(sql, query)| {
             let (relation, fields) = query.plan(sql, aggregates, catalog)?;
             let key = key.map_or_else(|| relation.key().unwrap_or_default(), |key| read_key(key, &fields));
-            let types = relation.types.clone();
+            let (types, is_unique) = (relation.types.clone(), relation.key().as_ref() == Some(&key));
             let relation = relation.then(Step::Check { key: key.clone() }, types);
-            Some(View { table: Table { name: fold_case(entry.name), fields, key }, relation })
+            Some(View { table: Table { name: fold_case(entry.name), fields, key, is_unique }, relation })
         });
         let listing = view.as_ref().map(|view| {
             let mut listing =
                 Listing::flat(Input::View(views.len()), &view.table.fields, view.relation.key().unwrap_or_default());
-            listing.shown_key.clone_from(&view.table.key);
+            (listing.shown_key, listing.is_unique) = (view.table.key.clone(), view.table.is_unique);
             listing
         });
         catalog.add(entry, entry.name, listing);

@@ -1,44 +1,93 @@
 //! Sink connectors.
 //!
+//! A sink stores its cursor together with its data, so it knows which epoch it holds after any crash.
 //! Publishing has two steps, so that a run with several sinks shows nothing until all of them hold its data.
 
+mod changes;
+mod kafka;
 pub mod parquet;
-mod snapshot;
 
-use foldline_plan::table::Table;
-use foldline_stores::StoreError;
-use foldline_stores::manifest::SourcePosition;
+use foldline_plan::Plan;
+use foldline_plan::sink::{Destination, Sink};
+use foldline_stores::kafka::KafkaError;
+use foldline_stores::manifest::{Cursor, SourcePosition};
+use foldline_stores::series::RecordError;
+use foldline_stores::{Patience, StoreError};
 
-pub use crate::snapshot::{Run, Snapshot};
+pub use crate::changes::{Changes, Run};
 
-/// Tables as of one moment, and what they were made from.
-pub struct Commit<'a> {
-    pub tables: Vec<(&'a Table, &'a Snapshot)>,
+/// What a sink is given of one epoch.
+pub struct Epoch<'a> {
+    /// `None` for a replay without checkpoints.
+    pub cursor: Option<Cursor>,
+    /// In the order of the sink's outputs.
+    pub tables: Vec<&'a Changes>,
+    /// Whether they are the whole tables, which replace whatever the sink holds.
+    pub is_whole: bool,
+    /// Whether the run ends with it.
+    pub is_last: bool,
     pub sources: &'a [SourcePosition],
     pub counts: serde_json::Value,
     /// How many threads may encode at once.
     pub threads: usize,
 }
 
-pub trait Connector {
-    /// Writes the commit where no reader looks yet.
-    fn stage(&mut self, commit: &Commit) -> Result<(), SinkError>;
+pub trait Connector: Send {
+    /// The epoch that the sink holds of all its tables. Changes nothing.
+    fn cursor(&mut self) -> Result<Option<Cursor>, SinkError>;
 
-    /// Makes the staged commit the one that readers see.
-    fn switch(&mut self) -> Result<(), SinkError>;
+    /// Shuts out every earlier writer, and then gives the cursor. It is called again after a failure.
+    fn take_over(&mut self) -> Result<Option<Cursor>, SinkError>;
 
-    /// Removes what earlier commits left and nobody can still be reading.
-    fn tidy(&mut self) -> Result<(), SinkError>;
+    /// Whether it must be shown all rows of a table through [`Connector::observe`], also after a restart.
+    fn observes(&self, _table: usize) -> bool {
+        false
+    }
+
+    /// Called once with each change, before it is delivered.
+    fn observe(&mut self, _tables: &[&Changes]) {}
+
+    /// Writes the epoch where no reader looks yet. It may not be committed yet.
+    fn stage(&mut self, _epoch: &Epoch) -> Result<(), SinkError> {
+        Ok(())
+    }
+
+    /// Makes the staged epoch the one that readers see.
+    fn switch(&mut self, epoch: &Epoch) -> Result<(), SinkError>;
+
+    /// Does or starts the housekeeping that is due. With `is_last`, does all of it.
+    fn maintain(&mut self, _is_last: bool) -> Result<(), SinkError> {
+        Ok(())
+    }
+}
+
+/// Fails, before any work is done, if something is in the sink's way.
+pub fn connect(plan: &Plan, sink: &Sink, patience: &Patience) -> Result<Box<dyn Connector>, SinkError> {
+    let tables = sink.outputs.iter().map(|&output| plan.outputs[output].table.clone()).collect();
+    Ok(match &sink.destination {
+        Destination::Parquet(folder) => Box::new(parquet::ParquetSink::open(&plan.name, folder, tables, patience)?),
+        Destination::Kafka { connection, topics } => {
+            Box::new(kafka::KafkaSink::open(&plan.name, &sink.name, connection, topics, tables)?)
+        }
+    })
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum SinkError {
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error(transparent)]
+    Kafka(#[from] KafkaError),
     #[error(
         "{0} was not written by Foldline, so it is left alone\n  hint: move it away, or give the sink another folder"
     )]
     Foreign(String),
+    #[error(
+        "the topic `{0}` holds messages that this pipeline did not write, so it is left alone\n  hint: give the sink another `topic`"
+    )]
+    ForeignTopic(String),
     #[error(
         "{location} holds the output of the pipeline `{pipeline}`\n  hint: give each pipeline a folder of its own, or empty this one"
     )]
@@ -47,8 +96,15 @@ pub enum SinkError {
         "{location} is in format {version}, which is newer than this program\n  hint: upgrade Foldline, or give the sink another folder"
     )]
     NewerFormat { location: String, version: u32 },
-    #[error("a run that started later has published to {0}, and its output stays")]
+    #[error("a run that started later has taken over {0}, and its output stays")]
     Superseded(String),
     #[error("cannot encode the table `{table}`: {cause}")]
     Encode { table: String, cause: ::parquet::errors::ParquetError },
+}
+
+impl SinkError {
+    /// Whether it may help to wait and take over again.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, SinkError::Kafka(error) if error.may_pass())
+    }
 }

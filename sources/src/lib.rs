@@ -1,39 +1,126 @@
 //! Source connectors. Each cuts its input into chunks, in source order, that any worker can decode.
 
+mod cells;
 pub mod files;
+pub mod kafka;
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use foldline_model::records::Records;
 use foldline_plan::mistake::Problem;
-use foldline_stores::StoreError;
-use foldline_stores::manifest::SourcePosition;
+use foldline_plan::source::{Medium, Source};
+use foldline_stores::kafka::KafkaError;
+use foldline_stores::position::{Mark, Offsets, Position};
+use foldline_stores::series::RecordError;
+use foldline_stores::{Patience, StoreError};
+
+use crate::files::FilesSource;
+use crate::kafka::{Expander, KafkaSource};
 
 /// Records in one batch: enough to spread the cost of a step of the dataflow, and few enough to stay in the cache.
-const BATCH_ROWS: usize = 4096;
+pub const BATCH_ROWS: usize = 4096;
 
 /// A piece of the input that is already in memory. Iterating over it does the work of parsing it.
 pub struct Chunk {
     pub batches: Box<dyn Iterator<Item = Result<Records, SourceError>> + Send>,
-    /// How much of the source's size it stands for.
-    pub bytes: u64,
+    /// How much of the source it stands for: bytes of files, or offsets of a log.
+    pub size: u64,
+    /// For messages fresh from a log: their timestamps in milliseconds, each with how many have it.
+    pub times: Vec<(i64, u32)>,
 }
 
-pub trait Connector: Send + Sync {
-    /// The end that [`Connector::read`] reads to.
-    fn position(&self) -> SourcePosition;
+impl Chunk {
+    pub fn new(batches: impl Iterator<Item = Result<Records, SourceError>> + Send + 'static, size: u64) -> Chunk {
+        Chunk { batches: Box::new(batches), size, times: Vec::new() }
+    }
+}
 
-    /// The size of the input up to that end.
-    fn bytes(&self) -> u64;
+pub enum Piece {
+    Chunk(Chunk),
+    /// All chunks up to this place have been handed over, and no other.
+    Reached(Mark),
+    /// The offsets of a partition from its last mark up to this one are lost, and that is accepted.
+    Lost {
+        topic: String,
+        partition: usize,
+        to: i64,
+    },
+}
 
-    /// Hands each chunk to `take`, until there are no more or it breaks.
-    fn read(&self, take: &mut dyn FnMut(Chunk) -> ControlFlow<()>) -> Result<(), SourceError>;
+/// Reading stops when it breaks.
+pub type Take<'a> = &'a mut dyn FnMut(Piece) -> ControlFlow<()>;
+
+pub trait Connector: Send {
+    /// The places between what has been read and the source's present end.
+    fn ahead(&mut self) -> Result<Vec<Mark>, SourceError>;
+
+    /// Reads up to each of `marks`, which this or an earlier run got from [`Connector::ahead`].
+    fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError>;
+
+    /// Reads whatever comes, until the run stops.
+    fn follow(&mut self, take: Take) -> Result<(), SourceError>;
+
+    fn watch(&self) -> Option<Arc<dyn Watch>> {
+        None
+    }
+}
+
+/// Questions about a log that another thread may ask while it is read.
+pub trait Watch: Send + Sync {
+    /// Fails if the log is known not to be the one that `offsets` were read from.
+    fn verify(&self, offsets: &Offsets) -> Result<(), SourceError>;
+
+    /// The log's present ends, if it answers.
+    fn ends(&self) -> Option<Offsets>;
+
+    /// Tells whoever monitors the log how far it has been committed.
+    fn acknowledge(&self, offsets: &Offsets);
+}
+
+/// `from` is where an earlier run stopped. With `is_rebuild`, it began there, and the log may have been replaced since.
+pub fn connect(
+    pipeline: &str,
+    source: &Source,
+    from: &Position,
+    is_rebuild: bool,
+    patience: &Patience,
+) -> Result<Box<dyn Connector>, SourceError> {
+    Ok(match &source.medium {
+        Medium::Files(files) => Box::new(
+            FilesSource::new(&source.name, files, &source.needs, patience).after(&from.files, source.by_arrival),
+        ),
+        Medium::Kafka(topics) => {
+            let connector = KafkaSource::connect(
+                &source.name,
+                topics,
+                &format!("foldline.{pipeline}"),
+                from.offsets.clone(),
+                patience,
+            )?;
+            Box::new(connector.parsing(&source.needs, is_rebuild))
+        }
+    })
+}
+
+/// Parses records that have only their original columns, as evidence keeps them.
+pub fn expand(source: &Source, records: Records) -> Result<Records, SourceError> {
+    match &source.medium {
+        Medium::Files(files) => {
+            FilesSource::new(&source.name, files, &source.needs, &Patience::default()).expand(records)
+        }
+        Medium::Kafka(_) => Expander::new(&source.needs).expand(records),
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error(transparent)]
+    Kafka(#[from] KafkaError),
     #[error(
         "`{name}` matches no file at {location}\n  hint: check its url; names that start with _ or . are passed over"
     )]
@@ -46,4 +133,17 @@ pub enum SourceError {
     Unreadable { file: String, cause: String },
     #[error("{file} does not fit `{name}`: {problem}")]
     Mismatch { name: String, file: String, problem: Box<Problem> },
+    #[error(
+        "{file} of `{name}` has changed since it was read, and its events have no versions to tell old from new\n  hint: run with --rebuild, and put new events in new files"
+    )]
+    Changed { name: String, file: String },
+    #[error("{file} of `{name}` is no longer there\n  hint: run with --rebuild to go on with the files that are")]
+    Gone { name: String, file: String },
+    #[error(
+        "offsets {} to {} of `{topic}`, partition {partition}, were deleted before they were read, and no archive holds them\n  hint: name an `archive` that has them; or, if another source covers them or their loss is accepted, set accept_expired = true",
+        offsets.start, offsets.end - 1
+    )]
+    Expired { topic: String, partition: usize, offsets: Range<i64> },
+    #[error("the topic `{topic}` is not the one that {holder}: {cause}\n  hint: {hint}")]
+    Replaced { topic: String, holder: &'static str, cause: String, hint: &'static str },
 }

@@ -102,7 +102,7 @@ pub enum GenerateError {
 
 /// Writes `events/`, `authority/` and the pipeline file under `location`. It overwrites nothing.
 pub fn orders(settings: &Settings, location: &Location) -> Result<Planted, GenerateError> {
-    let store = Store::open(location)?;
+    let store = Store::open(location, &Default::default())?;
     let schema = |columns: &[(&str, DataType)]| {
         Arc::new(Schema::new(
             columns.iter().map(|(name, data_type)| types::field(*name, data_type.clone())).collect::<Vec<_>>(),

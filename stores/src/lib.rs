@@ -1,10 +1,20 @@
-//! What readers and writers share: object store clients, and the formats of stored files.
+//! What readers and writers share: clients for object stores and Kafka, and the formats of stored files.
 
 mod ahead;
+pub mod archive;
+mod background;
+pub mod kafka;
 pub mod manifest;
+mod patience;
+pub mod position;
+pub mod series;
 mod store;
+mod swap;
 mod writer;
 
-pub use crate::ahead::ReadAhead;
+pub use crate::ahead::{ReadAhead, Task, at_once};
+pub use crate::background::{give_way, in_background};
+pub use crate::patience::{Patience, Trouble};
 pub use crate::store::{File, Store, StoreError, block_on};
+pub use crate::swap::Swap;
 pub use crate::writer::parquet_writer;

@@ -95,7 +95,10 @@ fn a_reference_table_is_compared_by_type_and_within_its_tolerance() {
     let summary = project.replay(3).json();
     assert_eq!(
         project.table("foldline_breaks"),
-        [r#"bank|["d",1]|mismatch|balance|0.196|0.19"#, "never_negative|e|unexpected|NULL|NULL|-1.00"]
+        [
+            r#"bank|["d",1]|mismatch|balance|0.196|0.19|NULL|true"#,
+            "never_negative|e|unexpected|NULL|NULL|-1.00|NULL|true"
+        ]
     );
     assert_eq!(
         summary["tolerated"],

@@ -168,7 +168,7 @@ fn the_raw_record_of_a_reject_can_be_delivered_again() {
     let mended =
         strict.replace("require = 'false'", "fields.amount = 'int'\nset.balance = 'state.balance - payload.amount'");
     let again = Project::new(&mended);
-    again.write("log/a.json", added("w", 1, "5") + reject.rsplit('|').next().unwrap()).replay(0);
+    again.write("log/a.json", added("w", 1, "5") + reject.split('|').nth(9).unwrap()).replay(0);
     assert_eq!(again.table("wallet"), ["w|2|3.00"]);
 }
 

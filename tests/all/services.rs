@@ -1,55 +1,9 @@
 //! Tests against MinIO and DuckDB. Run them with `scripts/services cargo test --release -- --ignored`.
 
-use std::process::Command;
-
-use foldline_plan::files::Location;
-use foldline_stores::{Store, block_on};
-
 use crate::sink::{kill_at_any_moment, pipeline_to_kill};
 use crate::support::assert_has;
+use crate::support::bucket::{Bucket, duckdb};
 use crate::support::project::{Project, Ran, WALLETS, added};
-
-/// A folder of its own in the test bucket.
-struct Bucket {
-    url: String,
-    store: Store,
-}
-
-impl Bucket {
-    fn new() -> Bucket {
-        let setting = |name| std::env::var(name).expect("run this through scripts/services");
-        assert!(
-            setting("AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:") && setting("AWS_ACCESS_KEY_ID") == "foldline"
-        );
-        let url = format!("s3://foldline/{:x}", rand::random::<u64>());
-        Bucket { store: Store::open(&Location::parse(&url, "/".as_ref()).unwrap()).unwrap(), url }
-    }
-
-    fn command(&self, project: &Project, args: &[&str]) -> Command {
-        let mut command = project.command(args);
-        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("AWS_")));
-        command
-    }
-
-    fn read(&self, path: &str) -> Vec<u8> {
-        block_on(self.store.get(path)).unwrap().unwrap_or_else(|| panic!("no {path}")).into()
-    }
-
-    fn write(&self, path: &str, text: String) {
-        block_on(self.store.replace(path, text.into())).unwrap();
-    }
-}
-
-/// Runs from another folder than the script's. conda-forge builds the S3 extension itself, so it has no signature.
-fn duckdb(script: &std::path::Path, sql: &str) -> String {
-    let mut command = Command::new("duckdb");
-    command
-        .current_dir("/")
-        .args(["-unsigned", "-bail", "-list", "-noheader", "-init"])
-        .arg(script)
-        .args(["-c", &format!("SET TimeZone = 'UTC'; {sql}")]);
-    Ran::of(&mut command).exits(0).out
-}
 
 #[test]
 #[ignore = "needs MinIO and DuckDB"]
@@ -65,10 +19,7 @@ fn a_replay_from_and_to_s3_equals_one_on_disk() {
         .map(|file| Ran::of(&mut bucket.command(&project, &["replay", file, "--json"])).exits(3));
     assert_eq!(local.counts(), remote.counts());
 
-    let endpoint = std::env::var("AWS_ENDPOINT_URL").unwrap().replace("http://", "");
-    let secret =
-        format!("LOAD httpfs; SET s3_endpoint = '{endpoint}'; SET s3_use_ssl = false; SET s3_url_style = 'path';\n");
-    project.write("s3.sql", [secret.as_bytes(), &bucket.read("out/duckdb.sql")].concat());
+    project.write("s3.sql", bucket.script("out/duckdb.sql"));
     for table in ["order_summary", "finance_daily", "foldline_gaps", "foldline_rejects", "foldline_breaks"] {
         let [local, remote] = ["out/duckdb.sql", "s3.sql"]
             .map(|script| duckdb(&project.path(script), &format!("SELECT * FROM {table} ORDER BY ALL")));

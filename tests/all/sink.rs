@@ -86,7 +86,7 @@ fn old_files_stay_for_the_grace_time_and_only_they_go() {
     assert_eq!(commits(&project), 4);
 
     project.write("pipeline.toml", with_grace("0s")).replay(0);
-    assert_eq!((commits(&project), project.files("out/_foldline").len()), (3, 3));
+    assert_eq!((commits(&project), project.files("out/_foldline").len()), (3, 2));
     assert_eq!([project.read(&format!("{first}.notes")), project.read("out/data/mine.parquet/keep")], ["mine", "x"]);
 }
 

@@ -183,7 +183,7 @@ fn a_stray_quote_costs_only_its_own_row() {
         let project = own_columns("");
         project.write("log/a.csv", rows).write("log/b.csv", CSV.replace("\"2\"", "\"1\"2")).replay(3);
         assert_eq!(project.table("wallet"), ["b|1|2.00", "c|1|3.00", "w|1|1.50"]);
-        assert_has(&project.table("foldline_rejects").join("\n"), &["a.csv:2|a,1,Added,1,\"5 inch\n", "b.csv:3|"]);
+        assert_has(&project.table("foldline_rejects").join("\n"), &["a.csv:2|a,1,Added,1,\"5 inch|", "b.csv:3|"]);
     }
 }
 

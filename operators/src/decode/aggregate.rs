@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Batch;
 use super::event::EventDecoder;
-use crate::parcel::{Deliveries, Head, owner};
+use crate::parcel::{self, Deliveries, Delivery, Head, owner};
 
 pub(super) struct AggregateDecoder {
     pub index: usize,
@@ -132,6 +132,7 @@ impl AggregateDecoder {
         let expected = rows.len() / workers * 9 / 8 + 8;
         let share = |_| Deliveries {
             aggregate: self.index,
+            delivery: Delivery::First,
             heads: Vec::with_capacity(expected),
             bodies: Vec::with_capacity(expected * 72),
         };
@@ -149,7 +150,7 @@ impl AggregateDecoder {
 
             let id = ids[at].as_bytes().filter(|id| !id.is_empty());
             let version = if let Datum::Int(version) = versions[at] { version } else { 0 };
-            let Deliveries { heads, bodies, .. } = &mut shares[owner(key_hash, workers)];
+            let Deliveries { heads, bodies, .. } = &mut shares[owner(parcel::group(key_hash), workers)];
             keys[at].pack(bodies);
             match (id, id_column) {
                 (None, _) => Datum::Null.pack(bodies),
@@ -161,9 +162,9 @@ impl AggregateDecoder {
                 (POISON, index) => Err(poison[index as usize]),
                 (group, index) => decoded[group as usize]
                     .pack(index as usize, bodies)
-                    .map(|hash| (groups[group as usize].event as u32, hash)),
+                    .map(|hash| (Head::rule_of(groups[group as usize].event, groups[group as usize].schema), hash)),
             };
-            let (event, fields_hash) = sound.unwrap_or_else(|why| {
+            let (rule, fields_hash) = sound.unwrap_or_else(|why| {
                 why.pack(bodies);
                 (Head::POISON, xxh3_64(&batch.identity(at)))
             });
@@ -172,7 +173,7 @@ impl AggregateDecoder {
                 None => xxh3_64_with_seed([fields_hash, version as u64].map(u64::to_le_bytes).as_flattened(), key_hash),
             };
             let content_hash = if id.is_some() { fields_hash ^ id_hash } else { fields_hash };
-            heads.push(Head { key_hash, id_hash, content_hash, version, end: bodies.len(), row, event });
+            heads.push(Head { key_hash, id_hash, content_hash, version, end: bodies.len(), row, rule });
         }
         shares
     }

@@ -9,8 +9,9 @@ mod reference;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
+use foldline_model::evidence::Witness;
 use foldline_model::expr::Frame;
-use foldline_model::records::{Flaw, Records, Witness};
+use foldline_model::records::{Flaw, Form, Records};
 use foldline_model::{Arena, Datum, columns};
 use foldline_plan::Plan;
 use foldline_plan::binding::{Binding, Payload};
@@ -21,15 +22,14 @@ use xxhash_rust::xxh3::xxh3_128;
 use self::aggregate::AggregateDecoder;
 pub use self::reference::ReferenceDecoder;
 use crate::findings::{self, Reason, optional};
-use crate::parcel::{Contents, owner};
+use crate::parcel::{Contents, Delivery, Stray, group, owner};
 
 /// One pass over a source. There are several only where aggregates list their sources in conflicting orders.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pass {
     pub source: usize,
     pub aggregates: Vec<usize>,
-    /// The first pass accounts for the records that reach no aggregate.
-    pub is_first: bool,
+    pub delivery: Delivery,
 }
 
 /// Decodes the records of one source that have one schema.
@@ -67,21 +67,15 @@ impl Batch<'_> {
         bytes
     }
 
-    fn stray(
-        &self,
-        row: usize,
-        reason: Reason,
-        detail: &str,
-        aggregate: Option<&str>,
-        has_envelope: bool,
-    ) -> (u128, foldline_model::Row) {
+    fn stray(&self, row: usize, reason: Reason, detail: &str, aggregate: Option<&str>, has_envelope: bool) -> Stray {
         let evidence = self.witness.evidence(row, &[]);
         let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
         optional(aggregate).pack(&mut identity);
         let known =
             |column: usize| Some(self.envelope[column][row]).filter(|value| !value.is_error()).unwrap_or(Datum::Null);
         let subject = [optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
-        (xxh3_128(&identity), findings::reject(reason, detail, subject, &evidence))
+        let identity = xxh3_128(&identity);
+        Stray { identity, row, reject: findings::reject(identity as u64, reason, detail, subject, &evidence) }
     }
 
     /// Why the record's envelope cannot be used, if it cannot.
@@ -107,7 +101,9 @@ impl Decoder {
         let binding = source.bind(schema)?;
         let readers =
             plan.aggregates.iter().enumerate().filter(|(_, aggregate)| aggregate.sources.contains(&pass.source));
+        let is_read = matches!(pass.delivery, Delivery::First | Delivery::Later);
         let aggregates = readers
+            .filter(|(index, _)| is_read || pass.aggregates.contains(index))
             .map(|(index, aggregate)| AggregateDecoder::new(index, aggregate, source, &binding.payload))
             .collect();
         Ok(Decoder { plan, pass, binding, aggregates, arena: Arena::default() })
@@ -136,7 +132,7 @@ impl Decoder {
                 .binding
                 .leaves
                 .plain_column(&self.binding.envelope[EVENT_ID])
-                .filter(|_| !records.origin.has_text),
+                .filter(|_| records.origin.form == Form::Columns),
         };
 
         let only =
@@ -206,16 +202,24 @@ impl Decoder {
                 routed.fill(true);
             }
             if self.pass.aggregates.contains(&decoder.index) {
-                let shares = decoder.decode(aggregate, &batch, &envelope, &taken, workers);
+                let mut shares = decoder.decode(aggregate, &batch, &envelope, &taken, workers);
+                for share in &mut shares {
+                    share.delivery = self.pass.delivery;
+                    if aggregate.by_arrival && !records.versions.is_empty() {
+                        share.heads.iter_mut().for_each(|head| head.version = records.versions[head.row as usize]);
+                    }
+                }
                 contents.iter_mut().zip(shares).for_each(|(contents, share)| contents.deliveries.push(share));
             }
         }
-        if self.pass.is_first {
+        if self.pass.delivery != Delivery::Later {
             let unrouted = readable.iter().map(|&row| row as usize).filter(|&row| !routed[row]);
             strays.extend(
                 unrouted.map(|row| batch.stray(row, Reason::Unrouted, "no aggregate's `where` takes it", None, true)),
             );
-            strays.into_iter().for_each(|stray| contents[owner(stray.0 as u64, workers)].strays.push(stray));
+            strays
+                .into_iter()
+                .for_each(|stray| contents[owner(group(stray.identity as u64), workers)].strays.push(stray));
             contents[0].skipped = skipped;
         }
         contents

@@ -4,12 +4,14 @@
 //! every question about a new id without a look at those. Once an aggregate outgrows its filter, its
 //! entries move to a hash table, and its blocks go to others.
 
+use hashbrown::HashMap;
+
 use crate::index::{Entry, Index, prefetch};
 
 const BLOCK_ENTRIES: usize = 5;
 /// At this length the filter is wrong about one new id in twelve.
-const LONGEST_CHAIN: u32 = 25;
-const IN_TABLE: u32 = u32::MAX;
+const LONGEST_CHAIN: u16 = 25;
+const IN_TABLE: u16 = u16::MAX;
 const PAGE_BLOCKS: usize = 1 << 12;
 
 /// One cache line.
@@ -25,8 +27,13 @@ struct Block {
 struct Chain {
     filter: [u64; 2],
     last: u32,
-    length: u32,
+    length: u16,
+    /// How many of its first entries the last checkpoint has.
+    saved: u16,
 }
+
+/// The entries that the last checkpoint lacks, of aggregates whose entries are in the table.
+pub(super) type Tabled = HashMap<usize, Vec<(u64, u32)>>;
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -37,6 +44,8 @@ pub(super) struct Inbox {
     used_blocks: u32,
     free_blocks: Vec<u32>,
     table: Index,
+    unsaved_of_table: Option<Tabled>,
+    unsaved_count: usize,
 }
 
 #[inline(always)]
@@ -45,6 +54,10 @@ fn filter_bits(id_hash: u64) -> [u64; 2] {
 }
 
 impl Inbox {
+    pub fn new(saves: bool) -> Inbox {
+        Inbox { unsaved_of_table: saves.then(Tabled::new), ..Inbox::default() }
+    }
+
     pub fn add_slot(&mut self) {
         self.chains.push(Chain::default());
     }
@@ -104,9 +117,13 @@ impl Inbox {
     #[inline(always)]
     pub fn insert(&mut self, slot: usize, id_hash: u64, check: u32) {
         let (chain, bits) = (self.chains[slot], filter_bits(id_hash));
+        self.unsaved_count += 1;
         if chain.length >= LONGEST_CHAIN || self.used_blocks == u32::MAX {
             if chain.length != IN_TABLE {
                 self.move_to_table(slot);
+            }
+            if let Some(unsaved) = &mut self.unsaved_of_table {
+                unsaved.entry(slot).or_default().push((id_hash, check));
             }
             return self.table.insert(Entry::new(id_hash, slot, check));
         }
@@ -117,8 +134,54 @@ impl Inbox {
         if entry == 0 {
             block.previous = chain.last;
         }
-        self.chains[slot] =
-            Chain { filter: [chain.filter[0] | bits[0], chain.filter[1] | bits[1]], last, length: chain.length + 1 };
+        self.chains[slot] = Chain {
+            filter: [chain.filter[0] | bits[0], chain.filter[1] | bits[1]],
+            last,
+            length: chain.length + 1,
+            ..chain
+        };
+    }
+
+    /// Adds ids that the last checkpoint has.
+    pub fn restore(&mut self, slot: usize, ids: impl Iterator<Item = (u64, u32)>) {
+        let kept = (self.unsaved_of_table.take(), self.unsaved_count);
+        ids.for_each(|(id_hash, check)| self.insert(slot, id_hash, check));
+        self.chains[slot].saved = self.chains[slot].length;
+        (self.unsaved_of_table, self.unsaved_count) = kept;
+    }
+
+    pub fn take_unsaved_count(&mut self) -> usize {
+        std::mem::take(&mut self.unsaved_count)
+    }
+
+    pub fn take_unsaved_of_table(&mut self) -> Tabled {
+        self.unsaved_of_table.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Prefetches a block, counted from the chain's last, if it holds unsaved entries. That needs the later ones.
+    #[inline(always)]
+    pub fn prefetch_unsaved(&self, slot: usize, back: usize) {
+        let Chain { last, length, saved, .. } = self.chains[slot];
+        if length != IN_TABLE && usize::from(length - saved) > back * BLOCK_ENTRIES {
+            prefetch(self.block((0..back).fold(last, |position, _| self.block(position).previous)));
+        }
+    }
+
+    /// Hands over the aggregate's entries that the last checkpoint lacks.
+    #[inline]
+    pub fn take_unsaved(&mut self, slot: usize, tabled: &Tabled, mut take: impl FnMut((u64, u32))) {
+        let chain = self.chains[slot];
+        if chain.length == IN_TABLE {
+            return tabled.get(&slot).into_iter().flatten().copied().for_each(take);
+        }
+        let (mut position, mut end) = (chain.last, usize::from(chain.length));
+        while end > chain.saved.into() {
+            let (block, first) = (self.block(position), (end - 1) / BLOCK_ENTRIES * BLOCK_ENTRIES);
+            (first.max(chain.saved.into()) - first..end - first)
+                .for_each(|entry| take((block.id_hashes[entry], block.checks[entry])));
+            (position, end) = (block.previous, first);
+        }
+        self.chains[slot].saved = chain.length;
     }
 
     fn new_block(&mut self) -> u32 {
@@ -133,6 +196,12 @@ impl Inbox {
 
     #[cold]
     fn move_to_table(&mut self, slot: usize) {
+        if let Some(mut tabled) = self.unsaved_of_table.take() {
+            let mut unsaved = Vec::new();
+            self.take_unsaved(slot, &tabled, |entry| unsaved.push(entry));
+            tabled.insert(slot, unsaved);
+            self.unsaved_of_table = Some(tabled);
+        }
         let prefetch_entries =
             |block: &(u32, usize)| self.entries(*block).for_each(|entry| self.table.prefetch(entry.0));
         let blocks: Vec<_> = self.blocks(self.chains[slot]).inspect(prefetch_entries).collect();

@@ -7,30 +7,42 @@
 //! - In each tick an aggregate retracts at most one state row and inserts at most one.
 
 mod changes;
+mod docket;
 mod inbox;
 mod parking;
+mod persist;
 mod rejects;
+mod repair;
 
+use foldline_model::evidence::{Evidence, Witness};
 use foldline_model::expr::Scope;
 use foldline_model::fold::{Folder, Outcome};
-use foldline_model::records::{Evidence, Records, Witness};
+use foldline_model::records::Records;
 use foldline_model::row::{Unpack, same_bytes};
 use foldline_model::{Arena, Cell, Datum, Expr, Row};
 use foldline_plan::Plan;
 use foldline_plan::aggregate::Aggregate;
+use foldline_plan::fingerprint::Used;
 use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
+use hashbrown::HashSet;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::changes::Changes;
+pub use self::docket::SavedReject;
+pub(crate) use self::docket::{Case, Docket, Judge};
 use self::inbox::Inbox;
 use self::parking::{Parked, Parking};
+pub use self::persist::parked as saved_parked;
 use self::rejects::Rejects;
 use crate::MESSAGE_ROWS;
 use crate::findings::{self, Reason};
-use crate::index::{Entry, Index, prefetch};
-use crate::parcel::{Deliveries, Head};
+use crate::index::{Entry, Index};
+use crate::parcel::{Deliveries, Delivery, Head, group};
+use crate::saved;
 
 /// How many deliveries ahead an aggregate is prefetched.
 const LOOK_AHEAD: usize = 16;
+const PASSED: &str = "the aggregate has passed its version";
 
 /// One aggregate, in one cache line. Its state lies beside those of the others.
 #[repr(align(64))]
@@ -53,20 +65,32 @@ impl Slot {
 #[derive(Clone, Copy, Default)]
 struct Marks {
     parked: u32,
+    group: u16,
     has_row: bool,
     /// Whether its rows have been retracted in this tick.
     is_touched: bool,
+    /// Whether it has changed since the last checkpoint.
+    is_unsaved: bool,
 }
 
 /// The aggregates of one kind that one worker owns.
 #[derive(Default)]
 pub(crate) struct Sequencer {
+    /// Its position in the plan, and its name in checkpoints.
+    index: usize,
+    pub root: u32,
+    saves: bool,
     by_key: Index,
     inbox: Inbox,
     slots: Vec<Slot>,
     marks: Vec<Marks>,
     cells: Vec<Cell>,
     touched: Vec<u32>,
+    unsaved: Vec<u32>,
+    /// For each rule, the lowest and highest schema that it has applied.
+    schemas: Vec<(u16, u16)>,
+    /// The types that the rule for undeclared ones has applied.
+    other_types: HashSet<Box<[u8]>>,
     /// The taps of the state table, with their columns.
     taps: Vec<(usize, Vec<Expr>)>,
     parking: Parking,
@@ -92,31 +116,36 @@ pub(crate) struct Context<'a> {
     pub aggregate: &'a Aggregate,
     pub arena: &'a Arena,
     pub changes: &'a mut Changes,
+    pub docket: &'a mut Docket,
 }
 
 impl Sequencer {
-    pub fn new(plan: &Plan, index: usize) -> Sequencer {
+    pub fn new(plan: &Plan, index: usize, saves: bool) -> Sequencer {
         let taps = plan.taps.iter().enumerate().filter_map(|(tap, kind)| match kind {
             Tap::State { aggregate, columns } if *aggregate == index => Some((tap, columns.clone())),
             _ => None,
         });
-        Sequencer { taps: taps.collect(), ..Sequencer::default() }
+        Sequencer {
+            index,
+            root: saved::root(&plan.aggregates[index].name),
+            saves,
+            inbox: Inbox::new(saves),
+            parking: Parking::new(saves),
+            schemas: vec![(u16::MAX, 0); plan.aggregates[index].events.len()],
+            taps: taps.collect(),
+            ..Sequencer::default()
+        }
     }
 
     pub fn deliver(&mut self, deliveries: &Deliveries, records: &Records, context: &mut Context) {
-        let Deliveries { heads, bodies, .. } = deliveries;
+        let Deliveries { heads, bodies, delivery, .. } = deliveries;
         let (arena, width, mut start) = (context.arena, context.aggregate.state.initial.len(), 0);
         context.changes.counts.deliveries += heads.len() as u64;
         let guesses = self.by_key.guess(heads.iter().map(|head| head.key_hash));
         let (mut inputs, witness) = (Vec::new(), Witness::new(records, arena));
         for (position, head) in heads.iter().enumerate() {
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
-                let state = self.cells.as_ptr().wrapping_add(slot * width);
-                prefetch(self.slots.as_ptr().wrapping_add(slot));
-                prefetch(self.marks.as_ptr().wrapping_add(slot));
-                prefetch(state);
-                prefetch(state.wrapping_add(width.saturating_sub(1)));
-                self.inbox.prefetch_chain(slot);
+                self.prefetch_slot(slot, width);
             }
 
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD / 2) {
@@ -125,10 +154,13 @@ impl Sequencer {
 
             let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
             let slot = guesses[position].filter(|&slot| self.slots[slot].has_key(body));
-            let slot = slot.unwrap_or_else(|| self.slot_of(head, body, context.aggregate));
+            let slot = slot.unwrap_or_else(|| self.slot_of(head.key_hash, body, context.aggregate));
+            if *delivery == Delivery::Restored {
+                self.parking.note_saved(slot, head.version);
+            }
             let numbered;
             let head = if context.aggregate.by_arrival {
-                let Some(version) = self.number(slot, head, body) else {
+                let Some(version) = self.number(slot, head, body, !records.versions.is_empty()) else {
                     context.changes.counts.duplicates += 1;
                     continue;
                 };
@@ -140,7 +172,7 @@ impl Sequencer {
             match self.judge(slot, head, body, &mut inputs, context) {
                 Verdict::Settled => {}
                 Verdict::Reject(reason, detail) => {
-                    self.reject(slot, head, reason, &detail, &witness.evidence(head.row as usize, body), context)
+                    self.reject(slot, head, reason, &detail, witness.evidence(head.row as usize, body), context);
                 }
                 Verdict::Park => {
                     let is_new = self
@@ -158,8 +190,8 @@ impl Sequencer {
         }
     }
 
-    fn slot_of(&mut self, head: &Head, body: &[u8], aggregate: &Aggregate) -> usize {
-        let found = self.by_key.find(head.key_hash, |entry| self.slots[entry.slot()].has_key(body));
+    fn slot_of(&mut self, key_hash: u64, body: &[u8], aggregate: &Aggregate) -> usize {
+        let found = self.by_key.find(key_hash, |entry| self.slots[entry.slot()].has_key(body));
         found.map(Entry::slot).unwrap_or_else(|| {
             let mut rest = Unpack::new(body);
             rest.next();
@@ -167,9 +199,9 @@ impl Sequencer {
             make_room(&mut self.slots, 1);
             make_room(&mut self.cells, aggregate.state.initial.len());
             self.inbox.add_slot();
-            self.by_key.insert(Entry::new(head.key_hash, self.slots.len(), 0));
+            self.by_key.insert(Entry::new(key_hash, self.slots.len(), 0));
             self.slots.push(Slot { key, next: aggregate.first_version, rejects: None });
-            self.marks.push(Marks::default());
+            self.marks.push(Marks { group: group(key_hash), ..Marks::default() });
             let first = self.cells.len();
             self.cells.resize_with(first + aggregate.state.initial.len(), Cell::default);
             self.cells[first..].clone_from_slice(&aggregate.state.initial);
@@ -177,13 +209,17 @@ impl Sequencer {
         })
     }
 
-    /// The next number for a delivery without a version, unless its id has been seen.
-    fn number(&mut self, slot: usize, head: &Head, body: &[u8]) -> Option<i64> {
+    /// The next number for a delivery without a version, unless its id has been seen. One that `is_numbered` keeps its own.
+    fn number(&mut self, slot: usize, head: &Head, body: &[u8], is_numbered: bool) -> Option<i64> {
         if Unpack::new(body).nth(1).is_some_and(|id| !id.is_null()) {
-            if self.inbox.find(slot, head.id_hash).is_some() {
-                return None;
+            match self.inbox.find(slot, head.id_hash) {
+                None => self.inbox.insert(slot, head.id_hash, 0),
+                Some(_) if is_numbered => {}
+                Some(_) => return None,
             }
-            self.inbox.insert(slot, head.id_hash, 0);
+        }
+        if is_numbered {
+            return Some(head.version);
         }
         let Slot { next, rejects, .. } = &mut self.slots[slot];
         let Some(rejects) = rejects else { return Some(*next) };
@@ -205,14 +241,14 @@ impl Sequencer {
         let check = ((head.content_hash ^ (head.version as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 32) as u32;
         let by_arrival = context.aggregate.by_arrival;
         let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash) };
-        let was_applied = seen == Some(check) && head.version < next && head.event != Head::POISON;
+        let was_applied = seen == Some(check) && head.version < next && head.rule != Head::POISON;
         if was_applied || rejects.as_ref().is_some_and(|rejects| rejects.knows(head)) {
             context.changes.counts.duplicates += 1;
             return Verdict::Settled;
         }
 
         self.touch(slot, context);
-        if head.event == Head::POISON {
+        if head.rule == Head::POISON {
             Verdict::Reject(
                 Reason::Poison,
                 Unpack::new(body).last().and_then(Datum::as_error).unwrap_or_default().into(),
@@ -223,6 +259,7 @@ impl Sequencer {
             Verdict::Park
         } else if seen.is_some() {
             self.slots[slot].next = next + 1;
+            self.note_use(head, Unpack::new(body).last(), context);
             Verdict::Reject(Reason::RepeatedId, "the aggregate applied this event id at an earlier version".into())
         } else if let Err(detail) = self.apply(slot, head, body, inputs, context) {
             Verdict::Reject(Reason::Poison, detail)
@@ -243,8 +280,7 @@ impl Sequencer {
         inputs: &mut Vec<Datum<'a>>,
         context: &mut Context,
     ) -> Result<(), String> {
-        let (state, event, arena) =
-            (&context.aggregate.state, &context.aggregate.events[head.event as usize], context.arena);
+        let (state, event, arena) = (&context.aggregate.state, &context.aggregate.events[head.event()], context.arena);
 
         if KNOWN_TO_FOLD + event.carried.len() > inputs.len() {
             inputs.resize(KNOWN_TO_FOLD + event.carried.len(), Datum::Null);
@@ -261,9 +297,23 @@ impl Sequencer {
         for (tap, columns) in &event.taps {
             context.changes.tap(*tap, columns, &Scope { columns: inputs, state: cells, variables: &[], arena }, 1);
         }
+        if self.saves {
+            self.note_use(head, Some(inputs[KNOWN_TO_FOLD + event.carried.len() - 1]), context);
+        }
         Ok(())
     }
 
+    /// `last` is the last value of the delivery's body.
+    #[inline(always)]
+    fn note_use(&mut self, head: &Head, last: Option<Datum>, context: &Context) {
+        let schemas = &mut self.schemas[head.event()];
+        *schemas = (schemas.0.min(head.schema()), schemas.1.max(head.schema()));
+        if context.aggregate.events[head.event()].name.is_none() && self.other_types.len() <= Used::TYPES {
+            self.other_types.get_or_insert_with(last.and_then(Datum::as_bytes).unwrap_or_default(), |name| name.into());
+        }
+    }
+
+    /// Returns the reject's id.
     #[cold]
     fn reject(
         &mut self,
@@ -271,28 +321,41 @@ impl Sequencer {
         head: &Head,
         reason: Reason,
         detail: &str,
-        evidence: &Evidence,
+        evidence: Evidence,
         context: &mut Context,
-    ) {
-        let mut ids = Unpack::new(evidence.attached());
-        let [key, id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
-        let id = if let Datum::Int(column) = id { evidence.column(column as usize) } else { id };
-        let mut row = findings::reject(
-            reason,
-            detail,
-            [Datum::text(&context.aggregate.name), key, Datum::Int(head.version), id],
-            evidence,
+    ) -> u64 {
+        let (version, content) = (head.version, head.content_hash);
+        let id = xxh3_64_with_seed(
+            [head.key_hash, version as u64, content].map(u64::to_le_bytes).as_flattened(),
+            self.root.into(),
         );
+        let mut ids = Unpack::new(evidence.attached());
+        let [key, event_id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
+        let event_id = if let Datum::Int(column) = event_id { evidence.column(column as usize) } else { event_id };
+        let subject = [Datum::text(&context.aggregate.name), key, Datum::Int(version), event_id];
+        let mut row = findings::reject(id, reason, detail, subject, &evidence);
         let Slot { next, rejects, .. } = &mut self.slots[slot];
-        let rejects = rejects.get_or_insert_default();
-        rejects.note(head);
+        let rejects = rejects.get_or_insert_with(|| Rejects::new(version));
+        rejects.known.insert((version, content));
         match reason {
-            Reason::Poison if head.version < *next => row = findings::resolved(&row),
-            Reason::Poison => rejects.note_unresolved(head.version, row.clone()),
+            Reason::Poison if version < *next => row = findings::resolved(&row, PASSED),
+            Reason::Poison => rejects.note_unresolved(version, id),
             _ => {}
         }
-        context.changes.counts.rejected += 1;
-        context.changes.reject(row, 1);
+        let judge = Judge::Aggregate { index: self.index, slot, version, content };
+        context.docket.add(
+            id,
+            Case { judge, home: (self.marks[slot].group, self.root), row, evidence, rank: 0 },
+            context.changes,
+        );
+        id
+    }
+
+    /// Resolves the aggregate's poison at versions below `next`.
+    fn resolve_poison(&mut self, slot: usize, next: i64, resolution: &str, context: &mut Context) {
+        for id in self.slots[slot].rejects.iter_mut().flat_map(|rejects| rejects.take_resolved(next)) {
+            context.docket.resolve(id, resolution, context.changes);
+        }
     }
 
     /// Gives parked events their turn for as long as the version advances.
@@ -307,7 +370,7 @@ impl Sequencer {
                 if let Verdict::Reject(reason, detail) =
                     self.judge(slot, &head, evidence.attached(), &mut Vec::new(), context)
                 {
-                    self.reject(slot, &head, reason, &detail, &evidence, context);
+                    self.reject(slot, &head, reason, &detail, evidence, context);
                 }
             }
         }
@@ -320,6 +383,9 @@ impl Sequencer {
             self.marks[slot].is_touched = true;
             self.touched.push(slot as u32);
             self.publish(slot, -1, context);
+        }
+        if self.saves && !std::mem::replace(&mut self.marks[slot].is_unsaved, true) {
+            self.unsaved.push(slot as u32);
         }
     }
 
@@ -350,10 +416,8 @@ impl Sequencer {
             .into_iter()
             .map(|slot| slot as usize)
         {
-            let Slot { next, rejects, .. } = &mut self.slots[slot];
-            for reject in rejects.iter_mut().flat_map(|rejects| rejects.take_resolved(*next)) {
-                context.changes.reject(findings::resolved(&reject), 1);
-                context.changes.reject(reject, -1);
+            if self.slots[slot].rejects.is_some() {
+                self.resolve_poison(slot, self.slots[slot].next, PASSED, context);
             }
             self.marks[slot].is_touched = false;
             self.publish(slot, 1, context);

@@ -2,35 +2,39 @@
 
 use std::collections::BTreeMap;
 
-use foldline_model::Row;
 use hashbrown::HashSet;
 
 use crate::parcel::Head;
 
-#[derive(Default)]
 pub(super) struct Rejects {
     /// The version and content of each.
-    known: HashSet<(i64, u64)>,
-    /// Rows of the rejects table, by the version that the aggregate has yet to pass.
-    poison: BTreeMap<i64, Vec<Row>>,
+    pub known: HashSet<(i64, u64)>,
+    /// The ids of unresolved poison, by the version that the aggregate has yet to pass.
+    poison: BTreeMap<i64, Vec<u64>>,
     /// Where versions are given out on arrival: the last one, which poison keeps the aggregate from reaching.
     pub numbered: i64,
 }
 
 impl Rejects {
+    pub fn new(numbered: i64) -> Box<Rejects> {
+        Box::new(Rejects { known: HashSet::new(), poison: BTreeMap::new(), numbered })
+    }
+
     pub fn knows(&self, head: &Head) -> bool {
         self.known.contains(&(head.version, head.content_hash))
     }
 
-    pub fn note(&mut self, head: &Head) {
-        if self.known.is_empty() {
-            self.numbered = head.version;
-        }
-        self.known.insert((head.version, head.content_hash));
+    pub fn note_unresolved(&mut self, version: i64, id: u64) {
+        self.poison.entry(version).or_default().push(id);
     }
 
-    pub fn note_unresolved(&mut self, version: i64, reject: Row) {
-        self.poison.entry(version).or_default().push(reject);
+    pub fn forget_unresolved(&mut self, version: i64, id: u64) {
+        if let Some(ids) = self.poison.get_mut(&version) {
+            ids.retain(|other| *other != id);
+            if ids.is_empty() {
+                self.poison.remove(&version);
+            }
+        }
     }
 
     pub fn has_unresolved(&self) -> bool {
@@ -38,7 +42,7 @@ impl Rejects {
     }
 
     /// Takes out the poison that an aggregate has passed once it waits for `next`.
-    pub fn take_resolved(&mut self, next: i64) -> impl Iterator<Item = Row> {
+    pub fn take_resolved(&mut self, next: i64) -> impl Iterator<Item = u64> {
         std::iter::from_fn(move || Some(self.poison.first_entry().filter(|first| *first.key() < next)?.remove()))
             .flatten()
     }

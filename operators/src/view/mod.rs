@@ -12,3 +12,4 @@ mod top_k;
 
 pub use self::join::join;
 pub use self::stage::{Blame, Stage};
+pub(crate) use self::sums::add_saved_sums;

@@ -143,10 +143,13 @@ impl<'scope> Stage<'scope> {
         let arguments = aggregations.iter().map(|aggregation| aggregation.argument.clone());
         let input = self.require(key.into_iter().chain(arguments).collect(), false);
         if picked.is_empty() {
-            return add(input, &direct, true);
+            return match input.keeper.clone() {
+                Some(keeper) => keeper.keep(&input.blame.view.clone(), "sums", add(input, &direct, true)),
+                None => add(input, &direct, true),
+            };
         }
 
-        let input = input.shared();
+        let input = input.kept().shared();
         let with = |lanes: &[usize]| {
             let columns: Vec<_> = all_columns(key_width)
                 .into_iter()

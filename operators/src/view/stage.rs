@@ -14,6 +14,7 @@ use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 
 use super::linear::{Action, Batch, Linear};
+use crate::keep::Keeper;
 use crate::{MESSAGE_ROWS, Rows, Tick, Update};
 
 /// Whose rows these are, and where the ones that fail are listed.
@@ -30,6 +31,8 @@ pub struct Stage<'scope> {
     /// The types of the columns after the steps.
     pub(crate) types: Vec<DataType>,
     pub(crate) blame: Blame<'scope>,
+    /// Set if the rows follow from applied events alone, and the run makes checkpoints.
+    pub keeper: Option<Keeper<'scope>>,
 }
 
 /// What an operator does with the batches that a stage produces.
@@ -57,7 +60,7 @@ pub(super) fn all_columns(width: usize) -> Vec<Expr> {
 
 impl<'scope> Stage<'scope> {
     pub fn new(rows: Rows<'scope>, types: Vec<DataType>, blame: Blame<'scope>) -> Self {
-        Stage { rows, steps: Vec::new(), types, blame }
+        Stage { rows, steps: Vec::new(), types, blame, keeper: None }
     }
 
     fn then(mut self, action: Action, types: Vec<DataType>) -> Self {
@@ -103,6 +106,13 @@ impl<'scope> Stage<'scope> {
         self.pack(move |frame, row| Some(Row::pack_with(&mut buffer, frame.columns.iter().map(|column| column[row]))))
     }
 
+    /// The same rows, but from all applied events rather than those since the last restart.
+    pub fn kept(self) -> Self {
+        let Some(keeper) = self.keeper.clone() else { return self };
+        let (types, blame) = (self.types.clone(), self.blame.clone());
+        Stage::new(keeper.keep(&blame.view, "rows", self.finish()), types, blame)
+    }
+
     /// Runs the steps now, for a stage that several operators read.
     pub(super) fn shared(self) -> Self {
         let (types, blame) = (self.types.clone(), self.blame.clone());
@@ -131,13 +141,17 @@ impl<'scope> Stage<'scope> {
         self,
         mut consumer: Box<dyn Consumer<D, R>>,
     ) -> VecCollection<'scope, Tick, D, R> {
-        let Stage { rows, steps, types, blame: Blame { view, errors } } = self;
+        let Stage { rows, steps, types, blame: Blame { view, errors }, keeper } = self;
         let width = steps.first().map_or(&types, |step| &step.types).len();
         let mut builder = OperatorBuilder::new("Stage".into(), rows.scope());
         let mut input = builder.new_input(rows.inner, Pipeline);
         let (mut output, results) = builder.new_output::<Vec<(D, Tick, R)>>();
         let (mut error_output, failures) = builder.new_output::<Vec<Update>>();
-        errors.borrow_mut().push(failures.as_collection());
+        let (failures, reader) = (failures.as_collection(), view.clone());
+        errors.borrow_mut().push(match keeper {
+            Some(keeper) => keeper.keep(&reader, "errors", failures),
+            None => failures,
+        });
 
         builder.build(move |_| {
             // For the earliest tick of which the consumer may hold something.

@@ -1,9 +1,10 @@
 //! A group's running totals, as a differential difference.
 //!
 //! Every total is kept exactly, doubles too, so it does not depend on the order of its terms and a
-//! retraction undoes an insertion.
+//! retraction undoes an insertion. Checkpoints store [`Sums`] field by field, so its fields are a stored format.
 
 use arrow::datatypes::i256;
+use bincode::Options;
 use differential_dataflow::difference::{IsZero, Semigroup};
 use foldline_model::exact::{Exact, Rounding};
 use foldline_model::{Arena, Datum, Row};
@@ -12,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use crate::index::prefetch;
+use crate::keep::Saved;
+use crate::saved;
 
 /// Bits between one place of a long number and the next.
 const PLACE_BITS: i32 = 32;
@@ -255,4 +258,22 @@ impl Semigroup for Sums {
             other.best.iter().for_each(|(key, value)| rare.offer(*key, value.get(0)));
         }
     }
+}
+
+impl Saved for Sums {
+    const KIND: saved::Kind = saved::Kind::Sums;
+
+    fn stored(&self) -> Vec<u8> {
+        bincode::options().serialize(self).expect("totals have a known length")
+    }
+
+    fn load(stored: &[u8]) -> Sums {
+        bincode::options().deserialize(stored).expect("the checkpoint's checksum and format have been verified")
+    }
+}
+
+pub(crate) fn add_saved_sums(left: &[u8], right: &[u8]) -> Vec<u8> {
+    let mut sums = Sums::load(left);
+    sums.plus_equals(&Sums::load(right));
+    sums.stored()
 }

@@ -29,12 +29,14 @@ pub(crate) struct Listing {
     pub key: Vec<usize>,
     /// The key that sinks are told, which for a view may be only declared.
     pub shown_key: Vec<usize>,
+    /// Whether that is known to tell rows apart.
+    pub is_unique: bool,
 }
 
 impl Listing {
     pub fn flat(input: Input, fields: &[FieldRef], key: Vec<usize>) -> Listing {
         let types = fields.iter().map(|field| field.data_type().clone()).collect();
-        Listing { input, types, names: Namespace::of(fields), shown_key: key.clone(), key }
+        Listing { input, types, names: Namespace::of(fields), shown_key: key.clone(), is_unique: !key.is_empty(), key }
     }
 }
 

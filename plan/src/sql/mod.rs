@@ -26,7 +26,7 @@ use foldline_model::types;
 use foldline_model::{Datum, Expr, Op};
 
 pub(crate) use self::catalog::{Catalog, Listing};
-pub(crate) use self::parse::{Formula, Path, Query, parser};
+pub(crate) use self::parse::{Formula, Path, Query, parser, words};
 pub(crate) use self::problem::unsupported;
 use self::scalar::Lowering;
 use crate::binding::Typed;

@@ -57,6 +57,29 @@ fn respell_access(root: &mut ast::Expr, chain: &mut Vec<ast::AccessExpr>) {
     }
 }
 
+/// Calls the column `payload.amount` by its field's name, unless another column has that.
+fn name_fields(items: &mut [ast::SelectItem]) {
+    let name = |item: &ast::SelectItem| match item {
+        ast::SelectItem::UnnamedExpr(ast::Expr::Identifier(name))
+        | ast::SelectItem::ExprWithAlias { alias: name, .. } => Some(fold_case(&name.value)),
+        ast::SelectItem::UnnamedExpr(ast::Expr::CompoundIdentifier(names)) => {
+            names.last().map(|name| fold_case(&name.value))
+        }
+        _ => None,
+    };
+    let names: Vec<_> = items.iter().map(name).collect();
+    let is_struct = |name: &Ident| matches!(&*fold_case(&name.value), "payload" | "state");
+    for (item, own) in items.iter_mut().zip(&names) {
+        if let ast::SelectItem::UnnamedExpr(expr @ ast::Expr::CompoundIdentifier(path)) = &*item
+            && let Some((field, before)) = path.split_last()
+            && before.iter().any(is_struct)
+            && names.iter().filter(|name| *name == own).count() == 1
+        {
+            *item = ast::SelectItem::ExprWithAlias { expr: expr.clone(), alias: field.clone() };
+        }
+    }
+}
+
 fn dot(field: &Ident) -> ast::AccessExpr {
     ast::AccessExpr::Dot(ast::Expr::value(ast::Value::SingleQuotedString(fold_case(&field.value))))
 }
@@ -130,6 +153,7 @@ impl VisitorMut for Normaliser {
     }
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<Problem> {
+        name_fields(&mut select.projection);
         // After a comma, UNNEST would bind to the joins that follow it before it met the table that it reads.
         for item in std::mem::take(&mut select.from) {
             let is_unnest = match &item.relation {

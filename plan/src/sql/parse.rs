@@ -11,6 +11,7 @@ use foldline_model::limits::{EXPRESSION_DEPTH, EXPRESSION_SIZE};
 use super::catalog;
 use super::normalise::{Normaliser, PARAMETER};
 use super::problem::{too_deep, too_large};
+use crate::kafka::Attribute;
 use crate::mistake::Problem;
 
 pub(crate) fn parser(text: &str) -> Result<Parser<'static>, Problem> {
@@ -29,6 +30,17 @@ pub(crate) fn parser(text: &str) -> Result<Parser<'static>, Problem> {
         }
     }
     Ok(Parser::new(&DIALECT).with_recursion_limit(4 * EXPRESSION_DEPTH).with_tokens_with_locations(tokens))
+}
+
+/// The text without its comments, layout and letter case, if it is made of SQL's words.
+pub(crate) fn words(text: &str) -> Option<String> {
+    let tokens = Tokenizer::new(&DuckDbDialect, text).with_unescape(false).tokenize().ok()?;
+    let words = tokens.iter().filter_map(|token| match token {
+        Token::Whitespace(_) | Token::SemiColon => None,
+        Token::Word(_) => Some(token.to_string().to_lowercase()),
+        _ => Some(token.to_string()),
+    });
+    Some(words.collect::<Vec<_>>().join(" "))
 }
 
 fn finish<T: VisitMut>(mut syntax: T, mut parser: Parser) -> Result<(T, Normaliser), Problem> {
@@ -87,6 +99,43 @@ impl Formula {
     /// What can be checked before the types are known.
     pub fn check_functions(&self) -> Result<(), Problem> {
         self.functions.iter().try_for_each(|name| catalog::check_scalar_function(name))
+    }
+
+    /// Gives a message's attributes the names of their columns. `value.key` is the member that `key` hides.
+    pub fn name_attributes(&mut self) -> Result<(), Problem> {
+        let column = |attribute: Attribute| Ident::with_quote('"', attribute.column());
+        let is_hidden = |name: &Ident| name.value == "headers" || Attribute::named(&name.value).is_some();
+        let _ = ast::visit_expressions_mut(&mut self.syntax, |expr| {
+            if let ast::Expr::CompoundFieldAccess { root, access_chain } = expr
+                && matches!(&**root, ast::Expr::Identifier(name) if name.value == "headers")
+                && let [ast::AccessExpr::Subscript(ast::Subscript::Index { index: ast::Expr::Value(name) })] =
+                    &access_chain[..]
+                && let ast::Value::SingleQuotedString(name) = &name.value
+            {
+                *expr = ast::Expr::Identifier(column(Attribute::Header(name.clone())));
+            }
+            ControlFlow::<()>::Continue(())
+        });
+        let outcome = ast::visit_expressions_mut(&mut self.syntax, |expr| {
+            let first = match expr {
+                ast::Expr::CompoundIdentifier(names)
+                    if names[0].value == "value" && names.get(1).is_some_and(is_hidden) =>
+                {
+                    names.remove(0);
+                    return ControlFlow::Continue(());
+                }
+                ast::Expr::CompoundIdentifier(names) => &mut names[0],
+                ast::Expr::Identifier(name) => name,
+                _ => return ControlFlow::Continue(()),
+            };
+            if first.value == "headers" {
+                let hint = "write headers['name'], or value.headers for the value's own member";
+                return ControlFlow::Break(Problem::new("a header is read by its name", hint).near("headers"));
+            }
+            Attribute::named(&first.value).into_iter().for_each(|attribute| *first = column(attribute));
+            ControlFlow::Continue(())
+        });
+        outcome.break_value().map_or(Ok(()), Err)
     }
 
     /// Turns each chosen dotted name into a single name, and returns those.

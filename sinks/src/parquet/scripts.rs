@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::types;
-use foldline_plan::files::Location;
+use foldline_plan::files::{Location, segment};
 use foldline_plan::table::Table;
-use foldline_stores::manifest::{FORMAT_VERSION, TableEntry};
+use foldline_stores::manifest::{DataFile, FORMAT_VERSION, TableEntry};
 
 /// How a script that the sink may replace begins.
 pub(super) const SIGNATURE: &str = "-- Written by Foldline";
@@ -15,40 +15,48 @@ fn heading(usage: &str) -> String {
     format!("{SIGNATURE}, format {FORMAT_VERSION}. Each commit replaces this file.\n-- {usage}\n")
 }
 
-/// A table's name as a path segment that means the same to every store and reader.
-pub(super) fn folder(table: &str) -> String {
-    let is_plain = |(position, byte): (usize, u8)| {
-        byte.is_ascii_lowercase() || byte.is_ascii_digit() || (byte == b'_' && position > 0)
-    };
-    table
-        .bytes()
-        .enumerate()
-        .map(|each| if is_plain(each) { char::from(each.1).to_string() } else { format!("-{:02x}", each.1) })
-        .collect()
-}
-
 pub(super) fn symlink_path(table: &str) -> String {
-    format!("athena/{}/symlink.txt", folder(table))
+    format!("athena/{}/symlink.txt", segment(table))
 }
 
 pub(super) fn symlink(root: &Location, table: &TableEntry) -> String {
     table.files.iter().map(|file| format!("{}\n", root.join(&file.path))).collect()
 }
 
+/// DuckDB reads every path as a pattern.
+fn pattern(location: &Location) -> String {
+    location.to_string().replace('[', "[[]").replace('*', "[*]").replace('?', "[?]").replace('\'', "''")
+}
+
+fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
 pub(super) fn duckdb(root: &Location, tables: &[TableEntry]) -> String {
-    // DuckDB reads every path as a pattern.
-    let literal = |path: &str| {
-        let path = root.join(path).to_string().replace('[', "[[]").replace('*', "[*]").replace('?', "[?]");
-        format!("  '{}'", path.replace('\'', "''"))
+    let scan = |files: Vec<&DataFile>| {
+        let files: Vec<_> = files.iter().map(|file| format!("  '{}'", pattern(&root.join(&file.path)))).collect();
+        format!("read_parquet([\n{}\n], hive_partitioning = false)", files.join(",\n"))
     };
     let mut script = heading("duckdb -init duckdb.sql");
     for table in tables {
-        let files: Vec<_> = table.files.iter().map(|file| literal(&file.path)).collect();
-        let (name, files) = (table.name.replace('"', "\"\""), files.join(",\n"));
-        let _ = writeln!(
-            script,
-            "CREATE OR REPLACE VIEW \"{name}\" AS SELECT * FROM read_parquet([\n{files}\n], hive_partitioning = false);"
-        );
+        let rows = scan(table.files.iter().chain(table.changes.iter().flat_map(|changes| &changes.added)).collect());
+        let removed: Vec<_> = table.changes.iter().flat_map(|changes| &changes.removed).collect();
+        let query = if removed.is_empty() {
+            format!("SELECT * FROM {rows}")
+        } else {
+            // Only rows that share their key with a removed one need to be compared whole.
+            let key =
+                table.key.iter().chain(table.columns.iter().map(|column| &column.name)).take(table.key.len().max(1));
+            let same: Vec<_> =
+                key.map(|name| format!("kept.{0} IS NOT DISTINCT FROM gone.{0}", quoted(name))).collect();
+            let (removed, same) = (scan(removed), same.join(" AND "));
+            format!(
+                "WITH kept AS NOT MATERIALIZED (FROM {rows}), gone AS NOT MATERIALIZED (FROM {removed})\n\
+                 FROM kept ANTI JOIN gone ON {same}\n\
+                 UNION ALL (FROM kept SEMI JOIN gone ON {same} EXCEPT ALL FROM gone)"
+            )
+        };
+        let _ = writeln!(script, "CREATE OR REPLACE VIEW {} AS {query};", quoted(&table.name));
     }
     script
 }
@@ -60,6 +68,7 @@ fn hive_name(name: &str) -> String {
 fn hive_type(data_type: &DataType) -> String {
     match data_type {
         DataType::Utf8 => "string".into(),
+        DataType::Binary => "binary".into(),
         DataType::List(item) => format!("array<{}>", hive_type(item.data_type())),
         DataType::Struct(fields) => {
             let fields: Vec<_> = fields
@@ -72,20 +81,46 @@ fn hive_type(data_type: &DataType) -> String {
     }
 }
 
+fn hive_columns(fields: &[FieldRef]) -> String {
+    let columns = fields.iter().map(|field| format!("  {} {}", hive_name(field.name()), hive_type(field.data_type())));
+    columns.collect::<Vec<_>>().join(",\n")
+}
+
+fn hive_text(location: &Location) -> String {
+    location.to_string().replace('\\', "\\\\").replace('\'', "\\'")
+}
+
+/// The scripts of a log's archive, each with its path.
+pub fn of_archive(root: &Location, source: &str) -> [(&'static str, String); 2] {
+    let name = format!("{}_archive", types::fold_case(source));
+    let duckdb = format!(
+        "{SIGNATURE}.\nCREATE OR REPLACE VIEW {} AS SELECT * FROM read_parquet('{}/date=*/*.parquet', hive_partitioning = true);\n",
+        quoted(&name),
+        pattern(root)
+    );
+    let athena = format!(
+        "{SIGNATURE}.\nCREATE EXTERNAL TABLE IF NOT EXISTS {} (\n{}\n)\n\
+         PARTITIONED BY (`date` string)\n\
+         STORED AS PARQUET\n\
+         LOCATION '{}/'\n\
+         TBLPROPERTIES (\n  \
+           'projection.enabled' = 'true',\n  \
+           'projection.date.type' = 'date',\n  \
+           'projection.date.format' = 'yyyy-MM-dd',\n  \
+           'projection.date.range' = '1970-01-01,NOW+1YEARS'\n\
+         );\n",
+        hive_name(&name),
+        hive_columns(foldline_stores::archive::schema().fields()),
+        hive_text(root)
+    );
+    [("duckdb.sql", duckdb), ("athena.sql", athena)]
+}
+
 pub(super) fn athena<'a>(root: &Location, tables: impl Iterator<Item = &'a Table>) -> String {
     let mut script =
         heading("Run each statement once. When a table's columns change, drop it and run its statement again.");
     for table in tables {
-        let columns: Vec<_> = table
-            .fields
-            .iter()
-            .map(|field| format!("  {} {}", hive_name(field.name()), hive_type(field.data_type())))
-            .collect();
-        let location = root
-            .join(&format!("athena/{}", folder(&table.name)))
-            .to_string()
-            .replace('\\', "\\\\")
-            .replace('\'', "\\'");
+        let location = hive_text(&root.join(&format!("athena/{}", segment(&table.name))));
         let _ = writeln!(
             script,
             "\nCREATE EXTERNAL TABLE IF NOT EXISTS {} (\n{}\n)\n\
@@ -94,7 +129,7 @@ pub(super) fn athena<'a>(root: &Location, tables: impl Iterator<Item = &'a Table
              OUTPUTFORMAT 'org.apache.hadoop.hive.ql.io.HiveIgnoreKeyTextOutputFormat'\n\
              LOCATION '{location}/';",
             hive_name(&table.name),
-            columns.join(",\n"),
+            hive_columns(&table.fields),
         );
     }
     script

@@ -5,8 +5,8 @@ use foldline_model::records::Flaw;
 use foldline_plan::files::Files;
 
 use super::Input;
-use super::text::{Cells, Parser};
 use crate::SourceError;
+use crate::cells::{Cells, Parser};
 
 pub(super) fn delimiter(files: &Files, name: &str) -> u8 {
     let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();

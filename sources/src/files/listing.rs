@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use foldline_plan::files::{Files, Format, Location};
-use foldline_stores::{File, Store, block_on};
+use foldline_stores::{File, Patience, Store, block_on};
 
 use crate::SourceError;
 
@@ -59,14 +59,14 @@ fn unlisted(path: &Path, relative: &Path, is_wanted: &dyn Fn(&Path) -> bool) -> 
 }
 
 /// The files in source order, and the store from which their paths start.
-pub(super) fn list(files: &Files) -> Result<(Store, Vec<File>), SourceError> {
+pub(super) fn list(files: &Files, patience: &Patience) -> Result<(Store, Vec<File>), SourceError> {
     let is_spelled_out = matches!(&files.location, Location::Local(path) if path.exists());
     let glob = files.glob.as_ref().filter(|_| !is_spelled_out);
     let root = glob.map_or(&files.location, |(root, _)| root);
     // A pattern that matches a folder takes everything in it.
     let is_wanted =
         |path: &Path| glob.is_none_or(|(_, pattern)| path.ancestors().any(|path| path != "" && pattern.is_match(path)));
-    let store = Store::open(root)?;
+    let store = Store::open(root, patience)?;
     let is_file = matches!(root, Location::Local(path) if !path.is_dir());
     let mut listed = if is_file { Vec::new() } else { block_on(store.list(""))? };
     if let Location::Local(root) = root

@@ -1,192 +1,183 @@
 //! The `files` source: Parquet, JSON and CSV on disk or in an object store.
 //!
-//! Files are read in the order of their paths, by ranged requests that run ahead of the decoding.
+//! Files that are found together are read in the order of their paths, by ranged requests that run
+//! ahead of the decoding. A file is known by its path, so one that appears late is read whatever its
+//! name or time.
 
 mod csv;
-mod json;
+mod framing;
+mod input;
 mod listing;
 mod parquet;
 mod partition;
 mod split;
 mod text;
 
-use std::ops::ControlFlow;
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
-use arrow::array::RecordBatch;
-use bytes::Bytes;
-use foldline_model::records::{Flaw, Origin, Positions, Records};
-use foldline_model::types::fold_case;
+use arrow::array::AsArray;
+use foldline_model::records::{Form, Records};
 use foldline_plan::binding::Needs;
-use foldline_plan::files::{Files, Format};
-use foldline_plan::mistake::Problem;
-use foldline_stores::manifest::{SourceFile, SourcePosition};
-use foldline_stores::{File, ReadAhead, Store};
+use foldline_plan::files::Files;
+use foldline_stores::position::{Mark, SourceFile};
+use foldline_stores::{File, Patience, ReadAhead, Store};
 use futures::FutureExt;
-use futures::future::BoxFuture;
 
-use self::listing::Compression;
-use self::partition::Partitions;
-use crate::{Chunk, Connector, SourceError};
-
-/// Bytes of a text file in one request.
-const TEXT_REQUEST_BYTES: u64 = 4 << 20;
+use self::input::{Fetched, Input, Request, identify};
+use crate::cells::survey::Survey;
+use crate::{Connector, Piece, SourceError, Take};
 
 pub struct FilesSource {
     name: String,
     files: Files,
-    inputs: Vec<Arc<Input>>,
-}
-
-/// One file, and what is wanted of it.
-struct Input {
-    store: Store,
-    file: File,
-    format: Format,
-    compression: Compression,
-    origin: Arc<Origin>,
     needs: Arc<Needs>,
-    partitions: Partitions,
+    patience: Patience,
+    /// Whether reading a file a second time could count its events twice.
+    is_read_once: bool,
+    read: HashMap<String, SourceFile>,
+    /// The last listing, by the names that positions use.
+    listed: HashMap<String, (Store, File)>,
+    listing_time: Duration,
 }
-
-impl Input {
-    /// The positions of the columns to read among the file's own.
-    fn select(&self, own: &[String]) -> Result<Vec<usize>, SourceError> {
-        let mut present = own.to_vec();
-        for name in self.partitions.names() {
-            if present.iter().all(|other| fold_case(other) != *name) {
-                present.push(name.clone());
-            }
-        }
-        let selected = self.needs.select(&present).map_err(|problem| self.mismatch(problem))?;
-        Ok(selected.into_iter().filter(|&index| index < own.len()).collect())
-    }
-
-    fn records(
-        &self,
-        batch: RecordBatch,
-        positions: Positions,
-        flaws: Vec<(u32, Flaw)>,
-    ) -> Result<Records, SourceError> {
-        let batch =
-            self.partitions.add_to(batch, self.format == Format::Json).map_err(|error| self.unreadable(error))?;
-        Ok(Records { origin: self.origin.clone(), batch, positions, flaws })
-    }
-
-    fn unreadable(&self, cause: impl ToString) -> SourceError {
-        SourceError::Unreadable { file: self.store.location(&self.file.path).to_string(), cause: cause.to_string() }
-    }
-
-    fn mismatch(&self, problem: Problem) -> SourceError {
-        let file = self.store.location(&self.file.path).to_string();
-        SourceError::Mismatch { name: self.origin.source.clone(), file, problem: problem.into() }
-    }
-}
-
-/// What one request brings.
-enum Piece {
-    RowGroup(Chunk),
-    /// The next bytes of a text file, and whether they are its last.
-    Text(Arc<Input>, Bytes, bool),
-}
-
-type Request<T> = (u64, BoxFuture<'static, Result<T, SourceError>>);
 
 impl FilesSource {
-    /// Lists the files. Those that appear later are not read.
-    pub fn open(name: &str, files: &Files, needs: &Needs) -> Result<FilesSource, SourceError> {
-        let (store, listed) = listing::list(files)?;
-        if listed.is_empty() {
-            return Err(SourceError::NoFiles { name: name.into(), location: files.location.to_string() });
-        }
-        if let Some(first) = listed.first().filter(|_| listed.iter().all(|file| file.bytes == 0)) {
-            return Err(SourceError::Unreadable {
-                file: store.location(&first.path).to_string(),
-                cause: "it is empty".into(),
-            });
-        }
-        let needs = Arc::new(needs.clone());
-        let input = |file: File| {
-            let location = store.location(&file.path).to_string();
-            let (format, compression) = listing::kind(&location);
-            let format = files.format.or(format).ok_or_else(|| SourceError::UnknownFormat(location.clone()))?;
-            let shown = if file.path.is_empty() { location.rsplit('/').next().unwrap_or_default() } else { &file.path };
-            let origin =
-                Arc::new(Origin { source: name.into(), file: shown.into(), has_text: format != Format::Parquet });
-            let partitions = Partitions::of(&file.path, &needs);
-            Ok(Arc::new(Input {
-                partitions,
-                store: store.clone(),
-                file,
-                format,
-                compression,
-                origin,
-                needs: needs.clone(),
-            }))
-        };
-        Ok(FilesSource {
+    pub fn new(name: &str, files: &Files, needs: &Needs, patience: &Patience) -> FilesSource {
+        FilesSource {
             name: name.into(),
             files: files.clone(),
-            inputs: listed.into_iter().map(input).collect::<Result<_, SourceError>>()?,
-        })
+            needs: Arc::new(needs.clone()),
+            patience: patience.clone(),
+            is_read_once: false,
+            read: HashMap::new(),
+            listed: HashMap::new(),
+            listing_time: Duration::ZERO,
+        }
     }
-}
 
-/// The requests that read a file. Finding them takes a request of its own for Parquet.
-async fn requests(input: Arc<Input>) -> Result<Vec<Request<Piece>>, SourceError> {
-    if input.format == Format::Parquet {
-        return parquet::requests(input).await;
+    pub(crate) fn after(self, read: &[SourceFile], is_read_once: bool) -> FilesSource {
+        FilesSource { read: read.iter().map(|file| (file.path.clone(), file.clone())).collect(), is_read_once, ..self }
     }
-    let size = input.file.bytes;
-    let request = |start: u64| {
-        let (input, end) = (input.clone(), size.min(start + TEXT_REQUEST_BYTES));
-        (
-            end - start,
-            async move {
-                Ok(Piece::Text(input.clone(), input.store.get_range(&input.file, start..end).await?, end == size))
-            }
-            .boxed(),
-        )
-    };
-    Ok((0..size.max(1)).step_by(TEXT_REQUEST_BYTES as usize).map(request).collect())
+
+    /// All of the files that are there now.
+    pub fn list(&mut self) -> Result<Vec<SourceFile>, SourceError> {
+        let started = Instant::now();
+        let (store, listed) = listing::list(&self.files, &self.patience)?;
+        self.listing_time = started.elapsed().min(Duration::from_secs(3));
+        let files: Vec<_> = listed.iter().map(|file| identify(&store, file)).collect();
+        self.listed =
+            files.iter().zip(listed).map(|(known, file)| (known.path.clone(), (store.clone(), file))).collect();
+        Ok(files)
+    }
+
+    /// As [`FilesSource::list`], for a source that must have something to read.
+    pub fn list_some(&mut self) -> Result<Vec<SourceFile>, SourceError> {
+        let files = self.list()?;
+        match files.first().map(|first| &self.listed[&first.path]) {
+            None => Err(SourceError::NoFiles { name: self.name.clone(), location: self.files.location.to_string() }),
+            Some((store, first)) if files.iter().all(|file| file.bytes == 0) => Err(SourceError::Unreadable {
+                file: store.location(&first.path).to_string(),
+                cause: "it is empty".into(),
+            }),
+            _ => Ok(files),
+        }
+    }
+
+    /// Waits until the next listing is due, which takes at most a tenth of the time. Returns false if the run stops.
+    pub fn pause(&self) -> bool {
+        self.patience.sleep(self.files.poll_interval.max(10 * self.listing_time))
+    }
+
+    /// A file that has changed is read again, and sequencing drops the events that it had before.
+    fn unread(&self, mut files: Vec<SourceFile>) -> Result<Vec<SourceFile>, SourceError> {
+        files.retain(|file| self.read.get(&file.path) != Some(file));
+        match files.iter().find(|file| self.is_read_once && self.read.contains_key(&file.path)) {
+            Some(file) => Err(SourceError::Changed { name: self.name.clone(), file: file.path.clone() }),
+            None => Ok(files),
+        }
+    }
+
+    /// Parses the original columns of records of this source.
+    pub(crate) fn expand(&self, records: Records) -> Result<Records, SourceError> {
+        if records.origin.form == Form::Columns {
+            return Ok(records);
+        }
+        let file = File { path: records.origin.file.clone(), bytes: 0, etag: None, modified: SystemTime::UNIX_EPOCH };
+        let input = Input::new(
+            &self.name,
+            &self.files,
+            &self.needs,
+            &Store::open(&self.files.location, &self.patience)?,
+            file,
+        )?;
+        let input = Arc::new(Input { origin: records.origin.clone(), ..input });
+        let reader = text::Reader::new(&input, &self.files, || &records.origin.header)?;
+        reader.records(records.batch.column(0).as_binary().clone(), records.positions, |_| None)
+    }
 }
 
 impl Connector for FilesSource {
-    fn position(&self) -> SourcePosition {
-        let file = |input: &Arc<Input>| SourceFile {
-            path: input.origin.file.clone(),
-            bytes: input.file.bytes,
-            etag: input.file.etag.clone(),
-        };
-        SourcePosition {
-            name: self.name.clone(),
-            url: self.files.location.to_string(),
-            files: self.inputs.iter().map(file).collect(),
+    fn ahead(&mut self) -> Result<Vec<Mark>, SourceError> {
+        let files = if self.read.is_empty() && !self.patience.is_endless() { self.list_some()? } else { self.list()? };
+        Ok(self.unread(files)?.into_iter().map(Mark::File).collect())
+    }
+
+    fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {
+        let mut inputs = Vec::new();
+        for mark in marks {
+            let Mark::File(wanted) = mark else { continue };
+            match self.listed.get(&wanted.path) {
+                Some((store, file)) => {
+                    inputs.push(Arc::new(Input::new(&self.name, &self.files, &self.needs, store, file.clone())?))
+                }
+                None => return Err(SourceError::Gone { name: self.name.clone(), file: wanted.path.clone() }),
+            }
         }
-    }
-
-    fn bytes(&self) -> u64 {
-        self.inputs.iter().map(|input| input.file.bytes).sum()
-    }
-
-    fn read(&self, take: &mut dyn FnMut(Chunk) -> ControlFlow<()>) -> Result<(), SourceError> {
-        let files = ReadAhead::new(self.inputs.iter().map(|input| (0, requests(input.clone()).boxed())));
-        let mut pieces = ReadAhead::new(
-            files.flat_map(|requests| requests.unwrap_or_else(|error| vec![(0, async { Err(error) }.boxed())])),
-        );
-        let mut survey = json::Survey::default();
+        let requests = |input: &Arc<Input>| {
+            let end = Fetched::End(identify(&input.store, &input.file));
+            let end: Request<Fetched> = (0, async { Ok(end) }.boxed());
+            (0, input::requests(input.clone()).map(|requests| Ok(requests?.into_iter().chain([end]).collect())).boxed())
+        };
+        let files = ReadAhead::new(inputs.iter().map(requests));
+        let failed = |error: SourceError| vec![(0, async { Err(error) }.boxed())];
+        let mut pieces = ReadAhead::new(files.flat_map(|requests: Result<Vec<_>, _>| requests.unwrap_or_else(failed)));
+        let mut survey = Survey::new(&self.name, &self.needs, self.read.is_empty());
         while let Some(piece) = pieces.next() {
             let flow = match piece? {
-                Piece::RowGroup(chunk) => take(chunk),
-                Piece::Text(input, bytes, is_last) => {
+                Fetched::RowGroup(chunk) => take(Piece::Chunk(chunk)),
+                Fetched::Text(input, bytes, is_last) => {
                     let rest = text::Pieces { bytes, is_last, later: &mut pieces };
-                    text::read(&input, &self.files, rest, &mut survey, take)?
+                    text::read(&input, &self.files, rest, &mut survey, &mut |chunk| take(Piece::Chunk(chunk)))?
+                }
+                Fetched::End(file) => {
+                    if inputs.last().is_some_and(|last| last.origin.file == file.path) {
+                        survey.conclude()?;
+                    }
+                    self.read.insert(file.path.clone(), file.clone());
+                    take(Piece::Reached(Mark::File(file)))
                 }
             };
             if flow.is_break() {
-                return Ok(());
+                break;
             }
         }
-        survey.conclude()
+        Ok(())
+    }
+
+    fn follow(&mut self, take: Take) -> Result<(), SourceError> {
+        let mut seen: HashMap<String, SourceFile> = HashMap::new();
+        while self.pause() {
+            let listed = self.list()?;
+            let unread = self.unread(listed)?;
+            // On disk a file can be seen while it is written, so it must first stay the same for a while.
+            let is_whole = |file: &&SourceFile| {
+                file.bytes > 0 && (!self.listed[&file.path].0.is_local() || seen.get(&file.path) == Some(file))
+            };
+            let marks: Vec<_> = unread.iter().filter(is_whole).cloned().map(Mark::File).collect();
+            seen = unread.into_iter().map(|file| (file.path.clone(), file)).collect();
+            self.read(&marks, take)?;
+        }
+        Ok(())
     }
 }

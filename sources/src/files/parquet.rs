@@ -16,7 +16,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::{Input, Piece, Request};
+use super::{Fetched, Input, Request};
 use crate::{BATCH_ROWS, Chunk, SourceError};
 
 /// The first request takes this much of a file's end, which holds most footers and all of a small file.
@@ -136,7 +136,7 @@ fn ranges(
 }
 
 /// One request for each row group.
-pub(super) async fn requests(input: Arc<Input>) -> Result<Vec<Request<Piece>>, SourceError> {
+pub(super) async fn requests(input: Arc<Input>) -> Result<Vec<Request<Fetched>>, SourceError> {
     let (metadata, tail) = footer(&input).await?;
     let row_counts: Vec<_> = metadata.row_groups().iter().map(|group| group.num_rows().max(0) as u64).collect();
     if row_counts.iter().all(|&rows| rows == 0) {
@@ -167,7 +167,7 @@ pub(super) async fn requests(input: Arc<Input>) -> Result<Vec<Request<Piece>>, S
             let parts = Parts(try_join_all(ranges.into_iter().map(fetch)).await?);
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(parts, metadata);
             let builder = builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(BATCH_ROWS);
-            Ok(Piece::RowGroup(Chunk { batches: Box::new(batches(input.clone(), builder, span)?), bytes: share }))
+            Ok(Fetched::RowGroup(Chunk::new(batches(input.clone(), builder, span)?, share)))
         };
         requests.push((bytes, request.boxed()));
     }
@@ -184,7 +184,7 @@ fn batches(
         Ok(Some(batch)) => {
             let positions = Positions::From(rows.start);
             rows.start += batch.num_rows() as u64;
-            Some(input.records(batch, positions, Vec::new()))
+            Some(input.records(batch, positions))
         }
         Ok(None) if rows.start == rows.end => None,
         Ok(None) => Some(Err(input.unreadable("a row group does not hold the number of rows that the footer states"))),

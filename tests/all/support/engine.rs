@@ -84,12 +84,11 @@ fn records(rows: &[Record], first: &mut u64) -> Records {
             .unwrap();
     let positions = Positions::From(*first);
     *first += rows.len() as u64;
-    let records = Records {
-        origin: Arc::new(Origin { source: "log".into(), file: "memory".into(), has_text: false }),
+    let records = Records::new(
+        Arc::new(Origin { source: "log".into(), file: "memory".into(), ..Origin::default() }),
         batch,
         positions,
-        flaws: Vec::new(),
-    };
+    );
     // Some go through the form in which they would travel between processes.
     if rows.len().is_multiple_of(5) {
         serde_json::from_str(&serde_json::to_string(&records).unwrap()).unwrap()
@@ -109,13 +108,13 @@ pub fn run(plan: &Arc<Plan>, ticks: &[Vec<Record>], random: &mut StdRng) -> Hist
                     .chunks(random.random_range(1..=largest))
                     .map(|rows| Ok(records(rows, &mut position)))
                     .collect();
-                assert!(feed.push(&target, Chunk { batches: Box::new(batches.into_iter()), bytes: 0 }).is_continue());
+                assert!(feed.push(&target, Chunk::new(batches.into_iter(), 0)).is_continue());
             }
             feed.advance();
         }
         Ok(())
     };
-    let (collectors, counts) = engine::run(plan, workers, |_| Changes::default(), supply).unwrap();
+    let (collectors, counts) = engine::run(plan, workers, false, |_, _| Changes::default(), supply).unwrap();
     History { plan: plan.clone(), changes: collectors.into_iter().flat_map(|changes| changes.0).collect(), counts }
 }
 

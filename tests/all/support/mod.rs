@@ -1,7 +1,12 @@
 //! Two ways to run a pipeline: as a user does, and in memory with control over batches and ticks.
 
+pub mod bucket;
 pub mod engine;
+pub mod kafka;
+pub mod ledger;
 pub mod project;
+pub mod proxy;
+pub mod running;
 
 use foldline_model::{Datum, render};
 use rand::SeedableRng;
@@ -20,10 +25,14 @@ pub fn sorted(mut rows: Vec<String>) -> Vec<String> {
     rows
 }
 
-/// Runs `case` with each of `count` seeds. `FOLDLINE_TEST_ROUNDS` multiplies them.
+/// `FOLDLINE_TEST_ROUNDS` multiplies the length of the random tests.
+pub fn rounds() -> u64 {
+    std::env::var("FOLDLINE_TEST_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap())
+}
+
+/// Runs `case` with each of `count` seeds for each round.
 pub fn for_each_seed(count: u64, case: impl Fn(u64, &mut StdRng)) {
-    let rounds: u64 = std::env::var("FOLDLINE_TEST_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
-    (0..count * rounds).for_each(|seed| case(seed, &mut StdRng::seed_from_u64(seed)));
+    (0..count * rounds()).for_each(|seed| case(seed, &mut StdRng::seed_from_u64(seed)));
 }
 
 #[track_caller]

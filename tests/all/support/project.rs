@@ -1,11 +1,13 @@
 //! A temporary folder in which the real program is run.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use foldline_model::{Arena, columns};
+use foldline_stores::manifest::{DataFile, Manifest};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::file::properties::WriterProperties;
@@ -59,6 +61,26 @@ pub fn files_of(script: &str, table: &str) -> Vec<String> {
     let view = script.split_once(&format!("VIEW \"{table}\" ")).unwrap_or_else(|| panic!("no {table} in {script}")).1;
     let paths = view.lines().skip(1).map_while(|line| line.strip_prefix("  '"));
     paths.map(|path| path.trim_end_matches([',', '\'']).into()).collect()
+}
+
+/// A table's rows with its appended changes, sorted. `read` gives the bytes at a path from the sink's folder.
+pub fn live_rows(manifest: &Manifest, table: &str, read: impl Fn(&str) -> Vec<u8>) -> Vec<String> {
+    let (entry, mut copies) =
+        (manifest.tables.iter().find(|entry| entry.name == table).unwrap(), BTreeMap::<String, isize>::new());
+    let mut count = |files: &[DataFile], sign| {
+        files
+            .iter()
+            .flat_map(|file| parquet_rows(read(&file.path)))
+            .for_each(|row| *copies.entry(row).or_default() += sign)
+    };
+    count(&entry.files, 1);
+    for changes in &entry.changes {
+        count(&changes.added, 1);
+        count(&changes.removed, -1);
+    }
+    let rows: Vec<_> = copies.into_iter().flat_map(|(row, copies)| vec![row; copies.try_into().unwrap()]).collect();
+    assert_eq!(rows.len() as u64, entry.rows);
+    rows
 }
 
 pub struct Ran {
@@ -151,7 +173,15 @@ impl Project {
         self.run(&["replay", "pipeline.toml", "--json"]).exits(code)
     }
 
-    /// A table's rows as `out/duckdb.sql` shows them, in the order of its files.
+    pub fn manifest(&self) -> Manifest {
+        serde_json::from_str(&self.read("out/manifest.json")).unwrap()
+    }
+
+    pub fn live_table(&self, name: &str) -> Vec<String> {
+        live_rows(&self.manifest(), name, |path| std::fs::read(self.path("out").join(path)).unwrap())
+    }
+
+    /// A compacted table's rows as `out/duckdb.sql` shows them, in the order of its files.
     pub fn table(&self, name: &str) -> Vec<String> {
         files_of(&self.read("out/duckdb.sql"), name)
             .iter()

@@ -1,11 +1,11 @@
-//! A table's rows in the order of its key, gathered from the changes that each worker saw.
+//! Changes to a table in the order of its key, gathered from what each worker saw.
 //!
 //! The order makes files the same for any number of workers, and lets readers skip by their statistics.
 
 use std::cmp::Ordering;
 
+use foldline_model::Datum;
 use foldline_model::row::Unpack;
-use foldline_model::{Datum, Row};
 
 /// Rows are copied into pages of about this size, so that collecting them never moves them.
 const PAGE_BYTES: usize = 1 << 20;
@@ -39,14 +39,13 @@ impl Run {
         }
     }
 
-    pub fn push(&mut self, row: &Row, mut copies: isize) {
+    pub fn push(&mut self, row: &[u8], mut copies: isize) {
         self.buffer.clear();
         for &column in &self.key {
             // Text can be cut short, as whatever follows it then lies outside the prefix.
-            let value = if let Datum::Text(text) = row.get(column) {
-                Datum::Text(&text[..text.len().min(16)])
-            } else {
-                row.get(column)
+            let value = match Unpack::new(row).nth(column).unwrap_or(Datum::Null) {
+                Datum::Text(text) => Datum::Text(&text[..text.len().min(16)]),
+                value => value,
             };
             value.sort_key(false, false, &mut self.buffer);
         }
@@ -72,21 +71,26 @@ impl Run {
         }
     }
 
+    /// How many changes it holds.
+    pub fn size(&self) -> usize {
+        self.entries.len()
+    }
+
     fn row(&self, entry: &Entry) -> &[u8] {
         &self.pages[entry.page as usize][entry.start as usize..][..entry.length as usize]
     }
 
     #[inline]
     fn compare(&self, left: &Entry, right: &Entry) -> Ordering {
-        left.prefix.cmp(&right.prefix).then_with(|| {
-            let (left, right) = (self.row(left), self.row(right));
-            let by_key =
-                self.key.iter().map(|&column| Unpack::new(left).nth(column).cmp(&Unpack::new(right).nth(column)));
-            by_key.into_iter().find(|ordering| ordering.is_ne()).unwrap_or_else(|| left.cmp(right))
-        })
+        left.prefix.cmp(&right.prefix).then_with(|| self.compare_rows(self.row(left), self.row(right)))
     }
 
-    /// Done by each worker on its own thread, which leaves only a merge for [`Snapshot::merge`].
+    fn compare_rows(&self, left: &[u8], right: &[u8]) -> Ordering {
+        let by_key = self.key.iter().map(|&column| Unpack::new(left).nth(column).cmp(&Unpack::new(right).nth(column)));
+        by_key.into_iter().find(|ordering| ordering.is_ne()).unwrap_or_else(|| left.cmp(right))
+    }
+
+    /// Done by each worker on its own thread, which leaves only a merge for [`Changes::merge`].
     pub fn sort(&mut self) {
         let mut entries = std::mem::take(&mut self.entries);
         entries.sort_unstable_by(|left, right| self.compare(left, right));
@@ -94,11 +98,11 @@ impl Run {
     }
 }
 
-/// The rows that a table has, each as often as it has it.
-pub struct Snapshot(Run);
+/// The rows that have come or gone. A whole table is the changes to an empty one.
+pub struct Changes(Run);
 
-impl Snapshot {
-    pub fn merge(key: &[usize], runs: impl IntoIterator<Item = Run>) -> Snapshot {
+impl Changes {
+    pub fn merge(key: &[usize], runs: impl IntoIterator<Item = Run>) -> Changes {
         let (mut all, mut entries) = (Run::new(key), Vec::new());
         for mut run in runs {
             entries
@@ -106,13 +110,25 @@ impl Snapshot {
             all.pages.append(&mut run.pages);
         }
         entries.sort_by(|left, right| all.compare(left, right));
-        let mut rows = Vec::with_capacity(entries.len());
-        for same in entries.chunk_by(|left, right| left.prefix == right.prefix && all.row(left) == all.row(right)) {
-            let copies: i64 = same.iter().map(|entry| i64::from(entry.copies)).sum();
-            assert!(copies >= 0, "a row was retracted more often than it was inserted");
-            rows.extend(std::iter::repeat_n(same[0], copies as usize));
-        }
-        Snapshot(Run { entries: rows, ..all })
+        entries.dedup_by(|later, kept| {
+            let is_same = later.prefix == kept.prefix && all.row(later) == all.row(kept);
+            is_same && kept.copies.checked_add(later.copies).map(|sum| kept.copies = sum).is_some()
+        });
+        entries.retain(|entry| entry.copies != 0);
+        Changes(Run { entries, ..all })
+    }
+
+    pub fn of<'a>(key: &[usize], rows: impl IntoIterator<Item = (&'a [u8], isize)>) -> Changes {
+        let mut run = Run::new(key);
+        rows.into_iter().for_each(|(row, copies)| run.push(row, copies));
+        Changes::merge(key, [run])
+    }
+
+    /// A copy that holds no row that has cancelled out.
+    pub fn to_run(&self) -> Run {
+        let mut run = Run::new(&self.0.key);
+        self.iter().for_each(|(row, copies)| run.push(row, copies));
+        run
     }
 
     pub fn len(&self) -> usize {
@@ -123,27 +139,26 @@ impl Snapshot {
         self.0.entries.is_empty()
     }
 
-    /// The packed rows in `range`.
-    pub fn rows(&self, range: std::ops::Range<usize>) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.0.entries[range].iter().map(|entry| self.0.row(entry))
+    /// Each packed row, and how many copies of it came or went.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], isize)> {
+        self.range(0..self.len())
     }
 
-    /// Cuts `range` into parts of at most `rows` rows and about `bytes` bytes. An empty range is one part.
-    pub(crate) fn split(
-        &self,
-        range: std::ops::Range<usize>,
-        rows: usize,
-        bytes: usize,
-    ) -> Vec<std::ops::Range<usize>> {
-        let (mut parts, mut start, mut size) = (Vec::new(), range.start, 0);
-        for position in range.clone() {
-            if position - start == rows || size >= bytes {
-                parts.push(start..position);
-                (start, size) = (position, 0);
-            }
-            size += self.0.entries[position].length as usize;
+    pub(crate) fn range(&self, range: std::ops::Range<usize>) -> impl ExactSizeIterator<Item = (&[u8], isize)> {
+        self.0.entries[range].iter().map(|entry| (self.0.row(entry), entry.copies as isize))
+    }
+
+    /// How many of the changes sort before `row`.
+    pub(crate) fn count_before(&self, row: &[u8]) -> usize {
+        self.0.entries.partition_point(|entry| self.0.compare_rows(self.0.row(entry), row).is_lt())
+    }
+
+    /// The rows that came and those that went, each as often as it did.
+    pub(crate) fn sides(&self) -> [Vec<&[u8]>; 2] {
+        let mut sides = [Vec::with_capacity(self.len()), Vec::new()];
+        for (row, copies) in self.iter() {
+            sides[usize::from(copies < 0)].extend(std::iter::repeat_n(row, copies.unsigned_abs()));
         }
-        parts.push(start..range.end);
-        parts
+        sides
     }
 }

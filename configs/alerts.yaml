@@ -1,0 +1,41 @@
+# Prometheus alert rules for `foldline run --listen ADDRESS`, scraped under the job name `foldline`.
+groups:
+  - name: foldline
+    rules:
+      - alert: FoldlineDown
+        expr: up{job="foldline"} == 0
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.instance }} does not answer. Its last log line says why it ended." }
+      - alert: FoldlineFailing
+        expr: foldline_failing_seconds > 120
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.pipeline }}: {{ $labels.subject }} is failing. /status has the cause." }
+      - alert: FoldlineBehind
+        expr: foldline_lag_seconds > 60 and foldline_lag_events > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.pipeline }} is over a minute behind {{ $labels.source }}." }
+      - alert: FoldlineBreaks
+        expr: foldline_break_alarms > 0
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.reconciliation }} has {{ $value }} breaks past their grace." }
+      - alert: FoldlineOldGap
+        expr: foldline_oldest_gap_seconds > 600
+        labels: { severity: ticket }
+        annotations: { summary: "An aggregate of {{ $labels.pipeline }} has waited ten minutes. See `foldline status`." }
+      - alert: FoldlineRejects
+        expr: foldline_unresolved_rejects > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.pipeline }} has {{ $value }} unresolved rejects. See `foldline rejects`." }
+      - alert: FoldlineViewErrors
+        expr: foldline_errors > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "Views of {{ $labels.pipeline }} leave out {{ $value }} rows. See foldline_errors." }
+      - alert: FoldlineSlowCommits
+        expr: histogram_quantile(0.9, rate(foldline_commit_seconds_bucket[5m])) > 5
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "Commits of {{ $labels.pipeline }} take so long that reading waits for them." }

@@ -1,0 +1,199 @@
+//! All that one worker has folded, and what it does with each kind of parcel.
+
+use std::sync::Arc;
+
+use foldline_model::Arena;
+use foldline_model::evidence::{Layout, Witness};
+use foldline_plan::Plan;
+use foldline_plan::fingerprint::Usage;
+
+use crate::Tick;
+use crate::findings;
+use crate::order::{Again, Order, Repair, Reply, Task, Version};
+use crate::parcel::{Contents, Stray, group};
+use crate::saved::{self, Kind};
+use crate::sequence::{Case, Changes, Context, Docket, Judge, SavedReject, Sequencer};
+
+/// How many entries ahead an aggregate's place in the index is prefetched.
+const LOOK_AHEAD: usize = 12;
+
+pub(crate) struct Desk {
+    plan: Arc<Plan>,
+    sequencers: Vec<Sequencer>,
+    docket: Docket,
+    pub changes: Changes,
+    arena: Arena,
+    has_ended: bool,
+}
+
+impl Desk {
+    pub fn new(plan: &Arc<Plan>, saves: bool) -> Desk {
+        let mut docket = Docket::default();
+        docket.unsaved = saves.then(Vec::new);
+        Desk {
+            plan: plan.clone(),
+            sequencers: (0..plan.aggregates.len()).map(|index| Sequencer::new(plan, index, saves)).collect(),
+            docket,
+            changes: Changes::new(plan.taps.len()),
+            arena: Arena::default(),
+            has_ended: false,
+        }
+    }
+
+    fn at<T>(&mut self, index: usize, work: impl FnOnce(&mut Sequencer, &mut Context) -> T) -> T {
+        let Desk { plan, sequencers, docket, changes, arena, .. } = self;
+        work(&mut sequencers[index], &mut Context { aggregate: &plan.aggregates[index], arena, changes, docket })
+    }
+
+    pub fn fold(&mut self, contents: Contents) {
+        self.arena.reset();
+        for deliveries in &contents.deliveries {
+            self.at(deliveries.aggregate, |sequencer, context| {
+                sequencer.deliver(deliveries, &contents.records, context)
+            });
+        }
+        self.changes.counts.deliveries += contents.skipped + contents.strays.len() as u64;
+        self.changes.counts.skipped += contents.skipped;
+        let witness = Witness::new(&contents.records, &self.arena);
+        for Stray { identity, row, reject } in contents.strays {
+            if self.docket.strays.insert(identity) {
+                let (id, evidence) = (identity as u64, witness.evidence(row, &[]));
+                let case =
+                    Case { judge: Judge::Nobody { identity }, home: (group(id), 0), row: reject, evidence, rank: 0 };
+                self.docket.add(id, case, &mut self.changes);
+            } else {
+                self.changes.counts.duplicates += 1;
+            }
+        }
+    }
+
+    /// Takes in entries of a checkpoint.
+    pub fn restore(&mut self, bytes: &[u8]) {
+        let find = |sequencers: &[Sequencer], root: u32| sequencers.iter().position(|sequencer| sequencer.root == root);
+        let mut ahead = saved::entries(bytes).skip(LOOK_AHEAD);
+        for entry in saved::entries(bytes) {
+            let index = find(&self.sequencers, entry.root);
+            match (entry.kind, index) {
+                (Kind::Aggregate, Some(index)) => {
+                    ahead.next().inspect(|later| self.sequencers[index].prefetch_key(later.key));
+                    self.at(index, |sequencer, context| sequencer.restore(entry, context));
+                }
+                (Kind::Layout, _) => self.docket.layouts.extend(Layout::load(entry.value)),
+                (Kind::Reject, _)
+                    if let (Some(reject), Ok(id)) = (SavedReject::load(entry.value), entry.key.try_into()) =>
+                {
+                    let id = u64::from_le_bytes(id);
+                    let judge = index.map_or(Judge::Nobody { identity: reject.identity }, |index| {
+                        self.at(index, |sequencer, context| sequencer.restore_reject(id, &reject, context))
+                    });
+                    self.changes.counts.deliveries += 1;
+                    self.changes.counts.rejected += 1;
+                    self.changes.reject(reject.row.clone(), 1);
+                    self.docket.restore(entry, id, reject, judge);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Inserts the rows of the aggregates that the open tick has touched. Returns false if it must be called again.
+    pub fn close(&mut self, is_last: bool) -> bool {
+        if is_last && !std::mem::replace(&mut self.has_ended, true) {
+            self.sequencers.iter_mut().for_each(Sequencer::end_of_input);
+        }
+        (0..self.sequencers.len()).all(|index| self.at(index, Sequencer::close_tick))
+    }
+
+    /// Closes the open tick if `tick` is later. `None` is the end of the input.
+    /// Returns false if it must be called again, before anything more is folded.
+    pub fn advance(&mut self, tick: Option<Tick>) -> bool {
+        if tick.is_some_and(|tick| tick <= self.changes.tick) {
+            return true;
+        }
+        let is_closed = self.close(tick.is_none());
+        if is_closed {
+            self.changes.tick = tick.unwrap_or(self.changes.tick);
+        }
+        is_closed
+    }
+
+    /// A seal is obeyed once its tick is closed.
+    pub fn obey(&mut self, Order { task, reply }: Order) {
+        // If nobody listens, the run has failed.
+        let send = |answer| reply.iter().zip([answer]).for_each(|(reply, answer)| drop(reply.send(answer)));
+        match task {
+            Task::Seal { saves, .. } => {
+                let mut usage = Usage::default();
+                for index in 0..self.sequencers.len() {
+                    self.at(index, |sequencer, context| {
+                        if saves {
+                            let width = context.aggregate.state.initial.len();
+                            sequencer.save(width, context.docket, &mut |part| send(Reply::Aggregates(part)));
+                        }
+                        usage.0.insert(context.aggregate.name.clone(), sequencer.usage(context));
+                    });
+                }
+                let findings = self.docket.unsaved.as_mut().filter(|_| saves).map(std::mem::take).unwrap_or_default();
+                send(Reply::Sealed { counts: self.changes.counts, usage, findings });
+            }
+            Task::Repair { number, repair, reason } => {
+                let mut again = Vec::new();
+                let found = self.repair(number, &repair, &reason, &mut again);
+                send(Reply::Repaired { found, again });
+            }
+        }
+    }
+
+    /// Returns how many of the repair's subjects this worker had.
+    fn repair(&mut self, number: u64, repair: &Repair, reason: &str, again: &mut Vec<Again>) -> usize {
+        let ids = |rejects: &[String]| rejects.iter().filter_map(|id| findings::parse_id(id)).collect::<Vec<_>>();
+        match repair {
+            Repair::Redrive { rejects } => {
+                for id in ids(rejects) {
+                    if self.docket.open.get(&id).is_some_and(|case| findings::is_poison(&case.row)) {
+                        let case = self.docket.withdraw(id, &mut self.changes);
+                        again.extend(case.map(|case| self.let_go(id, case, true)));
+                    }
+                }
+                again.len()
+            }
+            Repair::Correct { reject, record } => {
+                let corrected = findings::parse_id(reject).and_then(|id| {
+                    let evidence = self.docket.open.get(&id)?.evidence.corrected(record.as_bytes(), number).ok()?;
+                    let resolution = format!("corrected by repair {number}: {reason}");
+                    let case = self.docket.resolve(id, &resolution, &mut self.changes)?;
+                    Some(Again { evidence, ..self.let_go(id, case, false) })
+                });
+                again.extend(corrected);
+                again.len()
+            }
+            Repair::Dismiss { rejects } => {
+                let resolution = format!("dismissed: {reason}");
+                let dismiss = |id| {
+                    self.docket.resolve(id, &resolution, &mut self.changes).map(|case| self.let_go(id, case, false))
+                };
+                ids(rejects).into_iter().filter_map(dismiss).count()
+            }
+            Repair::Skip(subject) => self.about(subject, |sequencer, context| sequencer.skip(subject, reason, context)),
+            Repair::DismissParked(subject) => {
+                self.about(subject, |sequencer, context| sequencer.dismiss_parked(subject, reason, context))
+            }
+        }
+    }
+
+    fn about(&mut self, subject: &Version, work: impl FnOnce(&mut Sequencer, &mut Context) -> bool) -> usize {
+        let index = self.plan.aggregates.iter().position(|aggregate| aggregate.name == subject.aggregate);
+        index.is_some_and(|index| self.at(index, work)).into()
+    }
+
+    /// Tells the aggregate that one of its rejects has left the docket.
+    fn let_go(&mut self, id: u64, Case { judge, evidence, rank, .. }: Case, is_withdrawn: bool) -> Again {
+        let Judge::Aggregate { index, slot, version, content } = judge else {
+            return Again { aggregate: None, version: 0, rank, evidence };
+        };
+        self.at(index, |sequencer, context| {
+            sequencer.forget(slot, id, version, is_withdrawn.then_some(content), context)
+        });
+        Again { aggregate: Some(index), version, rank, evidence }
+    }
+}

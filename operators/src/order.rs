@@ -1,0 +1,86 @@
+//! What every worker's fold is told at one point of source order, and what it answers.
+
+use std::sync::mpsc::SyncSender;
+
+use foldline_model::evidence::Evidence;
+use foldline_plan::fingerprint::Usage;
+use serde::{Deserialize, Serialize};
+
+use crate::counts::Counts;
+use crate::saved::Part;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub task: Task,
+    /// Dropped once the worker has answered.
+    #[serde(skip)]
+    pub reply: Option<SyncSender<Reply>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Task {
+    /// Ends an epoch. Nothing follows it in its tick.
+    Seal {
+        saves: bool,
+        is_last: bool,
+    },
+    Repair {
+        number: u64,
+        repair: Repair,
+        reason: String,
+    },
+}
+
+/// An operator's decision. One whose subject is not there does nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Repair {
+    /// Takes back the verdicts on poison, which is then delivered again.
+    Redrive {
+        rejects: Vec<String>,
+    },
+    /// Resolves a reject, and has `record` delivered in its place.
+    Correct {
+        reject: String,
+        record: String,
+    },
+    Dismiss {
+        rejects: Vec<String>,
+    },
+    /// Passes the version that an aggregate waits for.
+    Skip(Version),
+    /// Turns the events parked at a version into resolved rejects.
+    DismissParked(Version),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub aggregate: String,
+    pub aggregate_id: String,
+    pub version: i64,
+}
+
+/// A record to deliver again.
+pub struct Again {
+    /// `None` if it had reached no aggregate.
+    pub aggregate: Option<usize>,
+    pub version: i64,
+    /// Orders the rivals for one version.
+    pub rank: u64,
+    pub evidence: Evidence,
+}
+
+pub enum Reply {
+    /// Aggregates that have changed since the last seal.
+    Aggregates(Part),
+    Sealed {
+        counts: Counts,
+        usage: Usage,
+        /// The entries of the parked events and rejects that have changed.
+        findings: Vec<u8>,
+    },
+    Repaired {
+        found: usize,
+        again: Vec<Again>,
+    },
+}

@@ -1,0 +1,296 @@
+//! Commits each epoch, and then publishes it.
+//!
+//! A sink is given only what has been committed. The commit also holds the epoch's changes to the
+//! tables, so a run that dies between the two steps leaves the next one what it needs to finish them.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use foldline_operators::counts::Counts;
+use foldline_operators::order::Reply;
+use foldline_operators::saved::{self, Entry, KEY_GROUPS, Kind, Part};
+use foldline_plan::Plan;
+use foldline_sinks::{Changes, Run};
+use foldline_sources::Watch;
+use foldline_stores::{block_on, give_way};
+
+use crate::Error;
+use crate::checkpoint::Checkpoints;
+use crate::checkpoint::manifest::{Manifest, Published, SavedChanges, Shelf};
+use crate::feed::Feed;
+use crate::gather::keys;
+use crate::health::{self, Health};
+use crate::intake::{Purpose, Sealed};
+use crate::outlets::{Outlet, Publication, VerifyOwner};
+use crate::tally::Tally;
+
+/// More changes than this are not kept in a checkpoint.
+const SAVED_CHANGES_BYTES: usize = 64 << 20;
+/// How often an idle run does its housekeeping, and finds out whether it has been fenced.
+const IDLE: Duration = Duration::from_secs(1);
+/// Unpublished changes are added up once they are this many more than twice the rows of their table.
+const LOOSE_CHANGES: usize = 1 << 20;
+
+pub(crate) struct Committer<'a> {
+    pub plan: &'a Plan,
+    pub health: &'a Health,
+    pub checkpoints: Option<Checkpoints>,
+    /// The last commit. Until the first of a generation, what that will build on.
+    pub manifest: Manifest,
+    /// The counts that the workers do not have.
+    pub earlier_counts: Counts,
+    pub outlets: Vec<Outlet>,
+    /// Each with the name of its reader.
+    pub watches: Vec<(String, Arc<dyn Watch>)>,
+    pub tally: Tally,
+    pub has_clock: bool,
+    pub threads: usize,
+    /// For each output, its changes since the last publication.
+    pub unpublished: Vec<Vec<Run>>,
+    /// The tables as a checkpoint restored them, while a sink needs them whole.
+    pub restored: Vec<Changes>,
+}
+
+/// Gives `work` the sinks and the means to check that the run may still write to them.
+fn with_outlets(
+    outlets: &mut [Outlet],
+    checkpoints: &Option<Checkpoints>,
+    mut work: impl FnMut(&mut Outlet, Option<VerifyOwner>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let verify = checkpoints.as_ref().map(|checkpoints| || checkpoints.verify_owner());
+    outlets.iter_mut().try_for_each(|outlet| work(outlet, verify.as_ref().map(|verify| verify as VerifyOwner)))
+}
+
+impl Committer<'_> {
+    /// Takes over the sinks, and finds those that can go on from the checkpoint. Its tables must be as they were published if it `is_exact`.
+    pub fn take_over_sinks(&mut self, is_exact: bool) -> Result<(), Error> {
+        let (plan, manifest) = (self.plan, &self.manifest);
+        let published = manifest.published.as_ref().filter(|published| is_exact && published.epoch == manifest.epoch);
+        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| {
+            outlet.take_over(verify)?;
+            let holds = |epoch| outlet.cursor == Some(manifest.cursor(epoch));
+            let can_catch_up = |changes: &SavedChanges| {
+                holds(changes.after)
+                    && outlet.outputs.iter().all(|&output| changes.tables.contains(&plan.outputs[output].table.name))
+            };
+            outlet.needs_whole = !published.is_some_and(|published| {
+                holds(published.epoch) || published.changes.as_ref().is_some_and(can_catch_up)
+            });
+            Ok(())
+        })
+    }
+
+    /// The outputs whose restored rows nobody needs.
+    pub fn unwanted(&self) -> Vec<bool> {
+        let is_wanted = |output: usize| {
+            let wants = |outlet: &Outlet| {
+                outlet
+                    .outputs
+                    .iter()
+                    .position(|own| *own == output)
+                    .is_some_and(|own| outlet.needs_whole || outlet.connector.observes(own))
+            };
+            output < foldline_plan::sink::Findings::ALL.len() || self.outlets.iter().any(wants)
+        };
+        (0..self.plan.outputs.len()).map(|output| self.manifest.epoch > 0 && !is_wanted(output)).collect()
+    }
+
+    /// Works until the last epoch has been published.
+    pub fn serve(&mut self, epochs: &Receiver<Sealed>, feed: &Feed) -> Result<(), Error> {
+        loop {
+            match epochs.recv_timeout(IDLE) {
+                Ok(sealed) => {
+                    self.health.is_following().then(give_way);
+                    // The reader waits for the receipt, and must find the failure by then.
+                    self.take(&sealed, feed).unwrap_or_else(|error| feed.close(Some(error)));
+                }
+                Err(RecvTimeoutError::Timeout) => self.checkpoints.iter().try_for_each(Checkpoints::verify_owner)?,
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            if feed.has_failed() {
+                return Ok(());
+            }
+            self.maintain(false)?;
+        }
+        if feed.has_failed() { Ok(()) } else { self.maintain(true) }
+    }
+
+    fn maintain(&mut self, is_last: bool) -> Result<(), Error> {
+        // A run that has been told to stop does not wait for merges.
+        self.checkpoints.iter_mut().try_for_each(|checkpoints| checkpoints.maintain(is_last && !self.has_clock))?;
+        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.maintain(is_last, verify))?;
+        if let Some(checkpoints) = self.checkpoints.take_if(|_| is_last) {
+            for (name, watch) in &self.watches {
+                checkpoints.manifest.read.offsets.get(name).into_iter().for_each(|offsets| watch.acknowledge(offsets));
+            }
+            checkpoints.close();
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, shelf: Shelf, entries: &[Vec<u8>]) -> Result<(), Error> {
+        let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
+        saved::parts(entries).into_iter().try_for_each(|part| checkpoints.add(shelf, part))
+    }
+
+    fn take(&mut self, sealed: &Sealed, feed: &Feed) -> Result<(), Error> {
+        let started = Instant::now();
+        let (mut counts, mut findings, mut kept) = (self.earlier_counts, Vec::new(), Vec::new());
+        for reply in &sealed.replies {
+            match (reply, &mut self.checkpoints) {
+                (Reply::Aggregates(part), Some(checkpoints)) => checkpoints.add(Shelf::State, part)?,
+                (Reply::Sealed { counts: own, usage, findings: entries }, _) => {
+                    counts += own;
+                    self.manifest.usage.add(usage);
+                    findings.push(entries);
+                }
+                _ => {}
+            }
+        }
+        self.unpublished.resize_with(self.tally.rows.len(), Vec::new);
+        for share in &sealed.shares {
+            self.tally.rows.iter_mut().zip(share.growth).for_each(|(rows, growth)| *rows += growth);
+            self.unpublished.iter_mut().zip(share.runs).for_each(|(runs, run)| runs.push(run));
+            kept.push(share.kept);
+        }
+        // After a failure the workers hand over whatever they have.
+        if feed.has_failed() {
+            return Ok(());
+        }
+        self.manifest.counts = counts;
+        let changes = self.changes(sealed.purpose);
+        if sealed.purpose == Purpose::Restored {
+            return self.resume(changes, sealed);
+        }
+
+        findings.push(self.tally.ages.take_unsaved());
+        self.add(Shelf::State, &kept)?;
+        self.add(Shelf::Findings, &findings)?;
+        self.add(Shelf::Steps, std::slice::from_ref(&sealed.steps))?;
+        self.checkpoints.iter_mut().for_each(Checkpoints::flush);
+        self.manifest.epoch += 1;
+        self.manifest.read = sealed.read.clone();
+        match sealed.purpose {
+            Purpose::Publish => self.publish(&changes, sealed)?,
+            _ => self.commit()?,
+        }
+        self.health.note_commit(&self.manifest, Some(started.elapsed()));
+        Ok(())
+    }
+
+    /// The changes to each output's table since the last publication, unless they are to wait for a later one.
+    fn changes(&mut self, purpose: Purpose) -> Vec<Changes> {
+        let outputs = keys(self.plan).zip(&mut self.unpublished).zip(&self.tally.rows);
+        if purpose == Purpose::Save {
+            for ((key, runs), rows) in outputs {
+                if runs.iter().map(Run::size).sum::<usize>() > 2 * *rows as usize + LOOSE_CHANGES || runs.len() > 256 {
+                    *runs = vec![Changes::merge(key, runs.drain(..)).to_run()];
+                }
+            }
+            return Vec::new();
+        }
+        let changes = outputs.map(|((key, runs), _)| Changes::merge(key, runs.drain(..))).collect();
+        let now = (self.has_clock && purpose == Purpose::Publish).then(|| health::now() * 1000);
+        let changes = self.tally.update(self.plan, changes, now);
+        self.outlets.iter_mut().for_each(|outlet| outlet.observe(&changes));
+        self.health.note_findings(self.tally.findings(), self.tally.ages.next_change());
+        changes
+    }
+
+    fn commit(&mut self) -> Result<(), Error> {
+        for (name, watch) in &self.watches {
+            self.manifest.read.offsets.get(name).into_iter().try_for_each(|offsets| watch.verify(offsets))?;
+        }
+        self.manifest.committed_at = health::now();
+        self.checkpoints.iter_mut().try_for_each(|checkpoints| checkpoints.commit(self.manifest.clone()))
+    }
+
+    fn publication<'a>(
+        &self,
+        changes: &'a [Changes],
+        wholes: &'a [Option<Changes>],
+        sealed: &'a Sealed,
+    ) -> Publication<'a> {
+        Publication {
+            cursor: self.checkpoints.as_ref().map(|_| self.manifest.cursor(self.manifest.epoch)),
+            changes,
+            wholes,
+            is_last: sealed.is_last,
+            sources: &sealed.sources,
+            counts: serde_json::to_value(self.manifest.counts).unwrap_or_default(),
+            threads: self.threads,
+        }
+    }
+
+    /// The changes that sinks are about to be given, as entries, with the names of their tables.
+    fn to_save(&self, changes: &[Changes]) -> Option<(Vec<String>, Part)> {
+        let is_given =
+            |output: &usize| self.outlets.iter().any(|outlet| !outlet.needs_whole && outlet.outputs.contains(output));
+        let (mut tables, mut bytes) = (Vec::new(), Vec::new());
+        for output in (0..changes.len()).filter(is_given) {
+            let root = saved::root(tables.push_mut(self.plan.outputs[output].table.name.clone()));
+            for (row, copies) in changes[output].iter() {
+                Entry { kind: Kind::Row, group: 0, root, key: row, value: &(copies as i32).to_le_bytes(), log: &[] }
+                    .write(&mut bytes);
+                if bytes.len() > SAVED_CHANGES_BYTES {
+                    return None;
+                }
+            }
+        }
+        (!tables.is_empty()).then_some((tables, Part { groups: 0..KEY_GROUPS, bytes }))
+    }
+
+    fn publish(&mut self, changes: &[Changes], sealed: &Sealed) -> Result<(), Error> {
+        let saving = self.checkpoints.as_ref().and_then(|checkpoints| {
+            let (after, (tables, part)) = (self.manifest.published.as_ref()?.epoch, self.to_save(changes)?);
+            Some((after, tables, checkpoints.upload(part)))
+        });
+        let restored = std::mem::take(&mut self.restored).into_iter().zip(changes).zip(keys(self.plan));
+        let whole = |((restored, changes), key): ((Changes, &Changes), _)| match changes.is_empty() {
+            true => Some(restored),
+            false => (!restored.is_empty()).then(|| Changes::of(key, restored.iter().chain(changes.iter()))),
+        };
+        let wholes: Vec<_> = restored.map(whole).collect();
+        let publication = self.publication(changes, &wholes, sealed);
+        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.stage(&publication, verify))?;
+        let saved = saving
+            .map(|(after, tables, upload)| upload.wait().map(|file| SavedChanges { after, tables, file }))
+            .transpose()?;
+        self.manifest.published =
+            Some(Published { epoch: self.manifest.epoch, findings: self.tally.findings(), changes: saved });
+        self.commit()?;
+        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.switch(&publication, verify))
+    }
+
+    /// Gives the sinks that lack just the checkpoint's last changes those.
+    fn resume(&mut self, restored: Vec<Changes>, sealed: &Sealed) -> Result<(), Error> {
+        self.health.note_commit(&self.manifest, None);
+        if self.outlets.iter().any(|outlet| outlet.needs_whole) {
+            self.restored = restored;
+        }
+        let cursor = Some(self.manifest.cursor(self.manifest.epoch));
+        let is_behind = |outlet: &Outlet| !outlet.needs_whole && outlet.cursor != cursor;
+        let saved = self.manifest.published.as_ref().and_then(|published| published.changes.as_ref());
+        let Some((checkpoints, saved)) =
+            self.checkpoints.as_ref().zip(saved).filter(|_| self.outlets.iter().any(is_behind))
+        else {
+            return Ok(());
+        };
+        let entries = block_on(checkpoints.folder.read(&saved.file))?;
+        let load = |output: &foldline_plan::sink::Output| {
+            let root = saved::root(&output.table.name);
+            let own = saved::entries(&entries).filter(|entry| entry.root == root);
+            Changes::of(
+                &output.table.key,
+                own.map(|entry| (entry.key, entry.value.try_into().map_or(0, i32::from_le_bytes) as isize)),
+            )
+        };
+        let changes: Vec<_> = self.plan.outputs.iter().map(load).collect();
+        let publication = self.publication(&changes, &[], sealed);
+        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| match is_behind(outlet) {
+            true => outlet.stage(&publication, verify).and_then(|()| outlet.switch(&publication, verify)),
+            false => Ok(()),
+        })
+    }
+}

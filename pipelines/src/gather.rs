@@ -1,0 +1,99 @@
+//! Collects one worker's changes, and hands them over an epoch at a time.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use foldline_operators::{Tick, Update};
+use foldline_plan::Plan;
+use foldline_sinks::Run;
+
+use crate::engine::Collector;
+use crate::feed::Feed;
+use crate::health::Health;
+
+/// The key of each of the plan's outputs, then that of the tolerated differences.
+pub(crate) fn keys(plan: &Plan) -> impl Iterator<Item = &[usize]> {
+    plan.outputs.iter().map(|output| &output.table.key[..]).chain([&[0, 1][..]])
+}
+
+/// What one worker has of one epoch.
+pub(crate) struct Share {
+    /// One for each of [`keys`].
+    pub runs: Vec<Run>,
+    /// By how many rows each has grown.
+    pub growth: Vec<i64>,
+    /// Entries of a checkpoint.
+    pub kept: Vec<u8>,
+}
+
+impl Share {
+    fn new(plan: &Plan) -> Share {
+        Share { runs: keys(plan).map(Run::new).collect(), growth: keys(plan).map(|_| 0).collect(), kept: Vec::new() }
+    }
+}
+
+pub(crate) struct Gatherer {
+    plan: Arc<Plan>,
+    feed: Arc<Feed>,
+    worker: usize,
+    health: Arc<Health>,
+    /// The outputs whose rows in tick 0, as a checkpoint restores them, are only counted.
+    unwanted: Vec<bool>,
+    seal: Option<(Tick, Sender<Share>)>,
+    /// Up to the seal, and after it.
+    shares: [Share; 2],
+}
+
+impl Gatherer {
+    pub fn new(plan: &Arc<Plan>, feed: &Arc<Feed>, worker: usize, health: &Arc<Health>, unwanted: &[bool]) -> Gatherer {
+        let shares = [Share::new(plan), Share::new(plan)];
+        Gatherer {
+            plan: plan.clone(),
+            feed: feed.clone(),
+            worker,
+            health: health.clone(),
+            unwanted: unwanted.into(),
+            seal: None,
+            shares,
+        }
+    }
+
+    /// A seal is there before any change of a later tick can be.
+    fn sealed_tick(&mut self) -> Tick {
+        self.seal = self.seal.take().or_else(|| self.feed.take_seal(self.worker));
+        self.seal.as_ref().map_or(Tick::MAX, |seal| seal.0)
+    }
+}
+
+impl Collector for Gatherer {
+    fn collect(&mut self, output: usize, updates: &[Update]) {
+        let (sealed, is_unwanted) = (self.sealed_tick(), self.unwanted.get(output) == Some(&true));
+        for (row, tick, copies) in updates {
+            let share = &mut self.shares[usize::from(*tick > sealed)];
+            let Some(run) = share.runs.get_mut(output) else {
+                share.kept.extend_from_slice(row);
+                continue;
+            };
+            share.growth[output] += *copies as i64;
+            if !(is_unwanted && *tick == 0) {
+                run.push(row, *copies);
+            }
+        }
+    }
+
+    fn reach(&mut self, tick: Option<Tick>) {
+        if self.worker == 0 {
+            self.health.complete(tick);
+        }
+        let sealed = self.sealed_tick();
+        if let Some((_, shares)) = self.seal.take_if(|_| tick.is_none_or(|tick| tick > sealed)) {
+            let mut share = std::mem::replace(&mut self.shares[0], Share::new(&self.plan));
+            self.shares.swap(0, 1);
+            // Sorting here uses every core, but holds up the next tick.
+            if !self.health.is_following() {
+                share.runs.iter_mut().for_each(Run::sort);
+            }
+            let _ = shares.send(share);
+        }
+    }
+}

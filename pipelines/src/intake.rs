@@ -1,0 +1,205 @@
+//! Gives everything that is read its place in source order, and cuts that order into ticks and epochs.
+//!
+//! An epoch ends only where every reader is at a mark, so the positions that go with it are exact.
+//! The next one does not end before it has been committed, and reading waits if that takes long.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use foldline_operators::order::{Order, Reply, Task};
+use foldline_plan::Plan;
+use foldline_sources::{BATCH_ROWS, Piece};
+use foldline_stores::manifest::SourcePosition;
+use foldline_stores::position::{Mark, Offsets, Position, SourceFile};
+use foldline_stores::series::checksum;
+
+use crate::checkpoint::manifest::Reading;
+use crate::feed::{Feed, Target, Work};
+use crate::gather::Share;
+use crate::health::Health;
+use crate::journal::{Journal, Step};
+use crate::readers::{self, Reader};
+
+const LIVE_INTERVAL: Duration = Duration::from_secs(1);
+/// Nobody sees the commits of a run that is catching up, so they only bound what a crash costs.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
+/// Reading waits for a commit that is this late.
+const OVERDUE: Duration = Duration::from_secs(5);
+/// While full batches keep coming, fewer ticks mean less work.
+const BUSY_TICK: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// The epoch is what a checkpoint has restored.
+    Restored,
+    Save,
+    Publish,
+}
+
+/// An epoch that has ended.
+pub(crate) struct Sealed {
+    pub purpose: Purpose,
+    pub is_last: bool,
+    pub replies: Receiver<Reply>,
+    pub shares: Receiver<Share>,
+    pub read: Reading,
+    /// Entries of the journal.
+    pub steps: Vec<u8>,
+    pub sources: Vec<SourcePosition>,
+    /// Dropped once the epoch has been dealt with.
+    pub _receipt: Sender<()>,
+}
+
+pub(crate) struct Intake<'a> {
+    pub plan: &'a Plan,
+    pub feed: &'a Feed,
+    pub readers: Vec<Reader>,
+    pub journal: Journal,
+    /// The number of the last repair.
+    pub repairs: u64,
+    pub listings: Vec<Vec<SourceFile>>,
+    /// Whether anything has come since the last epoch ended.
+    pub has_news: bool,
+    /// Whether the sinks have yet to be given the tables as of the last epoch.
+    pub is_unpublished: bool,
+    health: &'a Health,
+    saves: bool,
+    epochs: Option<Sender<Sealed>>,
+    receipt: Option<Receiver<()>>,
+    noted_offsets: BTreeMap<String, Offsets>,
+    epoch_began: Instant,
+    /// When the first thing of the open tick came, and whether the last was a full batch.
+    tick_began: Option<Instant>,
+    is_busy: bool,
+}
+
+pub(crate) fn digest(listings: &[Vec<SourceFile>]) -> String {
+    checksum(&serde_json::to_vec(listings).expect("listings have only text keys"))
+}
+
+impl<'a> Intake<'a> {
+    pub fn new(plan: &'a Plan, feed: &'a Feed, health: &'a Health, saves: bool, epochs: Sender<Sealed>) -> Intake<'a> {
+        Intake {
+            plan,
+            feed,
+            readers: Vec::new(),
+            journal: Journal::default(),
+            repairs: 0,
+            listings: Vec::new(),
+            has_news: false,
+            is_unpublished: true,
+            health,
+            saves,
+            epochs: Some(epochs),
+            receipt: None,
+            noted_offsets: BTreeMap::new(),
+            epoch_began: Instant::now(),
+            tick_began: None,
+            is_busy: false,
+        }
+    }
+
+    pub fn add(&mut self, work: Work) -> ControlFlow<()> {
+        self.has_news = true;
+        self.tick_began.get_or_insert_with(Instant::now);
+        self.feed.add(work)
+    }
+
+    fn offsets(&self) -> BTreeMap<String, Offsets> {
+        let logs = self.readers.iter().filter(|reader| !reader.position.offsets.is_empty());
+        logs.map(|reader| (reader.name.clone(), reader.position.offsets.clone())).collect()
+    }
+
+    /// Notes a file or a repair, after how far the logs had come before it.
+    pub fn note(&mut self, step: Step) {
+        let offsets = self.offsets();
+        if !self.journal.is_retaking() && offsets != self.noted_offsets {
+            self.journal.note(Step::Offsets(offsets.clone()));
+        }
+        self.noted_offsets = offsets;
+        self.journal.note(step);
+        self.has_news = true;
+    }
+
+    pub fn accept(&mut self, reader: usize, piece: Piece) -> ControlFlow<()> {
+        match piece {
+            Piece::Chunk(mut chunk) => {
+                self.is_busy = chunk.size >= BATCH_ROWS as u64;
+                self.health.arrive(reader, self.feed.tick(), std::mem::take(&mut chunk.times));
+                self.add(Work::Records(Target::Events(self.readers[reader].pass.clone()), chunk))
+            }
+            Piece::Lost { .. } => Continue(()),
+            Piece::Reached(mark) => {
+                match &mark {
+                    Mark::File(file) => {
+                        self.note(Step::File { reader: self.readers[reader].name.clone(), file: file.clone() })
+                    }
+                    Mark::Offsets(offsets) => {
+                        self.has_news |= *offsets != self.readers[reader].position.offsets;
+                        self.health.reach(reader, offsets);
+                    }
+                }
+                self.readers[reader].position.advance(mark);
+                self.keep_time()
+            }
+        }
+    }
+
+    /// Ends the tick or the epoch if it is time to. Every reader must be at a mark.
+    pub fn keep_time(&mut self) -> ControlFlow<()> {
+        let is_following = self.health.is_following();
+        let interval =
+            self.plan.commit_interval.unwrap_or(if is_following { LIVE_INTERVAL } else { CATCH_UP_INTERVAL });
+        let is_due = self.saves
+            && (self.has_news || (is_following && self.health.is_alarm_due()))
+            && self.epoch_began.elapsed() >= interval;
+        let is_free = self.receipt.as_ref().is_none_or(|receipt| receipt.try_recv() != Err(mpsc::TryRecvError::Empty));
+        if is_following && self.tick_began.is_some_and(|began| !self.is_busy || began.elapsed() >= BUSY_TICK) {
+            self.tick_began = None;
+            self.feed.advance();
+        }
+        if is_due && (is_free || self.epoch_began.elapsed() >= interval + OVERDUE) {
+            return self.seal(if is_following { Purpose::Publish } else { Purpose::Save }, false);
+        }
+        if self.feed.has_failed() { Break(()) } else { Continue(()) }
+    }
+
+    /// Waits until the last epoch that has ended has been dealt with.
+    pub fn wait(&mut self) -> ControlFlow<()> {
+        self.receipt.take().map(|receipt| receipt.recv());
+        if self.feed.has_failed() { Break(()) } else { Continue(()) }
+    }
+
+    pub fn seal(&mut self, purpose: Purpose, is_last: bool) -> ControlFlow<()> {
+        self.wait()?;
+        let saves = self.saves && purpose != Purpose::Restored;
+        let ((reply, replies), (share, shares), (_receipt, receipt)) =
+            (mpsc::sync_channel(2), mpsc::channel(), mpsc::channel());
+        self.feed.add(Work::Order(Order { task: Task::Seal { saves, is_last }, reply: Some(reply) }))?;
+        self.feed.seal(share);
+        let references = self.plan.references.iter().zip(&self.listings).map(|(reference, listing)| {
+            let position = Position { files: listing.clone(), ..Position::default() };
+            readers::describe(&reference.table.name, reference.files.location.to_string(), &position)
+        });
+        let sealed = Sealed {
+            purpose,
+            is_last,
+            replies,
+            shares,
+            read: Reading {
+                offsets: self.offsets(),
+                steps_taken: self.journal.taken,
+                repairs: self.repairs,
+                references: digest(&self.listings),
+            },
+            steps: if saves { self.journal.take_unsaved() } else { Vec::new() },
+            sources: self.readers.iter().map(|reader| reader.describe(self.plan)).chain(references).collect(),
+            _receipt,
+        };
+        self.is_unpublished = if purpose == Purpose::Restored { self.is_unpublished } else { purpose == Purpose::Save };
+        (self.has_news, self.tick_began, self.epoch_began, self.receipt) = (false, None, Instant::now(), Some(receipt));
+        self.epochs.as_ref().and_then(|epochs| epochs.send(sealed).ok()).map_or(Break(()), Continue)
+    }
+}

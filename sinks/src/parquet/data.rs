@@ -1,0 +1,176 @@
+//! Writes a table's data files: whole, as appended changes, or with changes merged into the files that they touch.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::datatypes::i256;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+use foldline_plan::files::segment;
+use foldline_plan::table::Table;
+use foldline_stores::block_on;
+use foldline_stores::manifest::{ChangeFiles, DataFile};
+use foldline_stores::series::{Series, checksum, token};
+
+use super::encode::{self, Totals};
+use crate::{Changes, Run, SinkError};
+
+const FILE_ROWS: usize = 1 << 17;
+const FILE_BYTES: usize = 128 << 20;
+const FIRST_ROW_BYTES: usize = 512;
+
+/// The commit in which a data file was written and its table's folder, if the path is one of the sink's.
+pub(super) fn parse_path(path: &str) -> Option<(u64, &str)> {
+    let [file, table, commit, "data"] = path.rsplit('/').take(4).collect::<Vec<_>>()[..] else { return None };
+    file.strip_suffix(".parquet")?.parse::<u32>().ok()?;
+    Some((parse_folder(commit)?, table))
+}
+
+pub(super) fn parse_folder(name: &str) -> Option<u64> {
+    let (number, token) = name.split_once('-').filter(|(number, token)| number.len() == 10 && token.len() == 16)?;
+    u64::from_str_radix(token, 16).ok().and(number.parse().ok())
+}
+
+/// Does `work` for each item on up to `threads` threads, and gives the results in order.
+pub(super) fn in_parallel<I: Send, T: Send>(
+    items: Vec<I>,
+    threads: usize,
+    work: impl Fn(I) -> Result<T, SinkError> + Sync,
+) -> Result<Vec<T>, SinkError> {
+    let (threads, queue) = (threads.min(items.len()), Mutex::new(items.into_iter().enumerate()));
+    let next = || queue.lock().ok()?.next();
+    let share = || {
+        std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect::<Result<Vec<_>, SinkError>>()
+    };
+    let mut results = std::thread::scope(|scope| {
+        let others: Vec<_> = (1..threads).map(|_| scope.spawn(share)).collect();
+        let mut results = share()?;
+        for thread in others {
+            results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok::<_, SinkError>(results)
+    })?;
+    results.sort_by_key(|result| result.0);
+    Ok(results.into_iter().map(|result| result.1).collect())
+}
+
+/// Puts files into a folder of its own.
+pub(super) struct Writer {
+    records: Series,
+    folder: String,
+    files: AtomicUsize,
+    threads: usize,
+}
+
+impl Writer {
+    pub fn new(records: &Series, commit: u64, threads: usize) -> Writer {
+        Writer {
+            records: records.clone(),
+            folder: format!("data/{commit:010}-{}", token()),
+            files: AtomicUsize::new(0),
+            threads,
+        }
+    }
+
+    fn store(&self, table: &Table, parts: Vec<&[&[u8]]>) -> Result<(Vec<DataFile>, Totals), SinkError> {
+        let first = self.files.fetch_add(parts.len(), Ordering::Relaxed);
+        let store = |index: usize| {
+            let (rows, path) =
+                (parts[index], format!("{}/{}/{:05}.parquet", self.folder, segment(&table.name), first + index));
+            let (bytes, totals) =
+                encode::encode(table, rows).map_err(|cause| SinkError::Encode { table: table.name.clone(), cause })?;
+            let before = index.checked_sub(1).and_then(|before| parts[before].last());
+            let first_row = rows
+                .first()
+                .filter(|row| row.len() <= FIRST_ROW_BYTES && before != Some(row))
+                .map(|row| BASE64.encode(row));
+            let file = DataFile {
+                path,
+                rows: rows.len() as u64,
+                bytes: bytes.len() as u64,
+                checksum: checksum(&bytes),
+                first_row,
+            };
+            match block_on(self.records.store.create(&file.path, bytes))? {
+                true => Ok((file, totals)),
+                false => Err(SinkError::Foreign(self.records.store.location(&file.path).to_string())),
+            }
+        };
+        let (files, totals): (_, Vec<_>) =
+            in_parallel((0..parts.len()).collect(), self.threads, store)?.into_iter().unzip();
+        let total = |column: usize| totals.iter().fold(i256::ZERO, |sum, totals| sum.wrapping_add(totals[column]));
+        Ok((files, (0..table.fields.len()).map(total).collect()))
+    }
+
+    fn write(&self, table: &Table, rows: &[&[u8]]) -> Result<(Vec<DataFile>, Totals), SinkError> {
+        self.store(table, encode::split(rows, FILE_ROWS, FILE_BYTES))
+    }
+
+    /// An empty table has one file, for its columns.
+    pub fn whole(&self, table: &Table, rows: &[&[u8]]) -> Result<(Vec<DataFile>, Totals), SinkError> {
+        if rows.is_empty() { self.store(table, vec![&[]]) } else { self.write(table, rows) }
+    }
+
+    /// Also gives the totals of the added rows and of the removed ones.
+    pub fn append(&self, table: &Table, changes: &Changes) -> Result<(ChangeFiles, [Totals; 2]), SinkError> {
+        let [added, removed] = changes.sides();
+        let ((added, plus), (removed, minus)) = (self.write(table, &added)?, self.write(table, &removed)?);
+        let plain = |files: Vec<DataFile>| files.into_iter().map(|file| DataFile { first_row: None, ..file }).collect();
+        Ok((ChangeFiles { added: plain(added), removed: plain(removed) }, [plus, minus]))
+    }
+
+    fn read(&self, files: &[DataFile], copies: isize, run: &mut Run) -> Result<(), SinkError> {
+        for file in files {
+            let bytes = block_on(self.records.verified(&file.path, &file.checksum))?;
+            encode::decode(bytes, copies, run).map_err(|cause| self.records.damaged(&file.path, cause))?;
+        }
+        Ok(())
+    }
+
+    /// What appended changes come to in all.
+    pub fn read_changes(&self, table: &Table, changes: &[ChangeFiles]) -> Result<Changes, SinkError> {
+        let mut run = Run::new(&table.key);
+        for ChangeFiles { added, removed } in changes {
+            self.read(added, 1, &mut run)?;
+            self.read(removed, -1, &mut run)?;
+        }
+        Ok(Changes::merge(&table.key, [run]))
+    }
+
+    /// The table's files with `changes` merged in. Those in whose range no change falls stay.
+    pub fn rewrite(&self, table: &Table, files: &[DataFile], changes: &Changes) -> Result<Vec<DataFile>, SinkError> {
+        // Files go together where the border between them is not known, or one has become small.
+        let mut units: Vec<(std::ops::Range<usize>, usize)> = Vec::new();
+        for (index, file) in files.iter().enumerate() {
+            let border = file.first_row.as_ref().and_then(|row| BASE64.decode(row).ok());
+            let is_small = |unit: &[DataFile]| {
+                unit.iter().map(|file| file.rows as usize * 8 + file.bytes as usize / 128).sum::<usize>() < FILE_ROWS
+            };
+            match (units.last_mut(), border) {
+                (None, _) => units.push((0..1, 0)),
+                (Some(last), Some(border)) if !is_small(&files[last.0.clone()]) => {
+                    units.push((index..index + 1, changes.count_before(&border)))
+                }
+                (Some(last), _) => last.0.end += 1,
+            }
+        }
+        let rewrite = |unit: usize| {
+            let (own, start) = (&files[units[unit].0.clone()], units[unit].1);
+            let end = units.get(unit + 1).map_or(changes.len(), |next| next.1);
+            if start == end {
+                return Ok(own.to_vec());
+            }
+            let mut run = Run::new(&table.key);
+            self.read(own, 1, &mut run)?;
+            changes.range(start..end).for_each(|(row, copies)| run.push(row, copies));
+            let merged = Changes::merge(&table.key, [run]);
+            let [rows, lacking] = merged.sides();
+            if !lacking.is_empty() {
+                return Err(self.records.damaged(&own[0].path, "it lacks a row that has been removed since").into());
+            }
+            Ok(self.write(table, &rows)?.0)
+        };
+        let files = in_parallel((0..units.len()).collect(), self.threads, rewrite)?.concat();
+        if files.is_empty() { Ok(self.whole(table, &[])?.0) } else { Ok(files) }
+    }
+}

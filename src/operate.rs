@@ -1,0 +1,122 @@
+//! The commands that look at rejects and record repairs.
+
+use std::io::Read;
+use std::path::Path;
+use std::process::ExitCode;
+
+use foldline::repairs::{Repair, Version};
+use foldline::{Inspection, Plan, Reject};
+use foldline_model::limits::RECORD_BYTES;
+
+use crate::Outcome;
+use crate::arguments::Operation;
+use crate::report::{count, note, printable, say};
+
+fn subject(reject: &Reject) -> String {
+    let version = reject.version.map(|version| format!("version {version}"));
+    let parts: Vec<_> =
+        [&reject.aggregate, &reject.aggregate_id, &version].into_iter().flatten().map(|part| printable(part)).collect();
+    parts.join(" ")
+}
+
+fn line(reject: &Reject) -> String {
+    let resolution = reject
+        .resolution
+        .as_ref()
+        .map(|resolution| format!(" (resolved: {})", printable(resolution)))
+        .unwrap_or_default();
+    format!(
+        "{}  {}  {}  {}  {}{resolution}",
+        reject.id,
+        reject.reason,
+        subject(reject),
+        printable(&reject.position),
+        printable(&reject.detail)
+    )
+}
+
+fn rejects(inspection: &Inspection, id: Option<String>, all: bool, raw: bool, json: bool) -> Outcome {
+    let mut rejects = inspection.rejects();
+    rejects.retain(|reject| id.as_ref().map_or(all || !reject.resolved, |id| reject.id == *id));
+    match (&id, rejects.first()) {
+        (Some(id), None) => {
+            return Err(format!("there is no reject {id:?}\n  hint: `foldline rejects CONFIG --all` lists them").into());
+        }
+        (Some(_), Some(reject)) if raw => say(reject.raw.clone()),
+        (Some(_), Some(reject)) if !json => {
+            let record: String =
+                reject.raw.chars().filter(|letter| !letter.is_control() || letter.is_whitespace()).collect();
+            say(format!("{}\nfrom the source `{}`:\n{record}", line(reject), reject.source));
+        }
+        (None, None) => note(if all { "There are no rejects" } else { "There are no unresolved rejects" }.into()),
+        _ => rejects.iter().for_each(|reject| {
+            say(if json { serde_json::to_string(reject).unwrap_or_default() } else { line(reject) })
+        }),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Without the byte-order mark and the last line break that an editor may add.
+fn read_record(path: &Path) -> Result<String, String> {
+    let (mut text, failed) = (String::new(), |error| format!("cannot read {}: {error}", path.display()));
+    let file = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(std::fs::File::open(path).map_err(failed)?);
+    file.take(RECORD_BYTES as u64 + 1).read_to_string(&mut text).map_err(failed)?;
+    match text.trim_matches(['\r', '\n']) {
+        _ if text.len() > RECORD_BYTES => {
+            Err(format!("{} is larger than the limit of {} MiB for a record", path.display(), RECORD_BYTES >> 20))
+        }
+        "" => Err(format!("{} is empty", path.display())),
+        record => Ok(record.into()),
+    }
+}
+
+pub fn run(operation: Operation) -> Outcome {
+    let (Operation::Rejects { config, .. }
+    | Operation::Redrive { config, .. }
+    | Operation::Skip { config, .. }
+    | Operation::Dismiss { config, .. }) = &operation;
+    let inspection = Inspection::open(Plan::load(config)?)?;
+    let (repair, reason) = match operation {
+        Operation::Rejects { id, all, raw, json, .. } => return rejects(&inspection, id, all, raw, json),
+        Operation::Redrive { ids, record: Some(path), reason, .. } => {
+            let [reject] = <[_; 1]>::try_from(ids).map_err(|_| "--record corrects one reject, so give one id")?;
+            (Repair::Correct { reject, record: read_record(&path)? }, reason)
+        }
+        Operation::Redrive { ids, reason, .. } if ids.is_empty() => {
+            let poison =
+                inspection.rejects().into_iter().filter(|reject| !reject.resolved && reject.reason == "poison");
+            let rejects: Vec<_> = poison.map(|reject| reject.id).collect();
+            if rejects.is_empty() {
+                say("There is no unresolved poison, so nothing was recorded".into());
+                return Ok(ExitCode::SUCCESS);
+            }
+            (Repair::Redrive { rejects }, reason)
+        }
+        Operation::Redrive { ids, reason, .. } => (Repair::Redrive { rejects: ids }, reason),
+        Operation::Skip { aggregate, aggregate_id, version, reason, .. } => {
+            (Repair::Skip(Version { aggregate, aggregate_id, version }), reason)
+        }
+        Operation::Dismiss { parked: Some(place), reason, .. } => {
+            let version = place[2].parse().map_err(|_| format!("{:?} is not a version", place[2]))?;
+            (
+                Repair::DismissParked(Version { aggregate: place[0].clone(), aggregate_id: place[1].clone(), version }),
+                reason,
+            )
+        }
+        Operation::Dismiss { ids, reason, .. } => (Repair::Dismiss { rejects: ids }, reason),
+    };
+    let subjects = match &repair {
+        Repair::Redrive { rejects } | Repair::Dismiss { rejects } => {
+            format!(", for {}", count(rejects.len() as u64, "reject", "rejects"))
+        }
+        _ => String::new(),
+    };
+    let number = inspection.record(repair, &reason)?;
+    say(format!(
+        "Recorded repair {number}{subjects}. A running pipeline applies it within seconds; otherwise the next replay or run does."
+    ));
+    Ok(ExitCode::SUCCESS)
+}

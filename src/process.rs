@@ -1,0 +1,30 @@
+//! What a long-running process needs: logs, and a way to be stopped.
+
+use foldline::Patience;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// Only Foldline's own events are logged. Those of libraries can quote a request, credentials and all.
+pub fn log_to_standard_error(as_json: bool) {
+    let level = std::env::var("FOLDLINE_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    let layer =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let layer = if as_json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
+    tracing_subscriber::registry().with(layer).with(Targets::new().with_target("foldline", level)).init();
+}
+
+/// The first signal asks the run to commit and end. A second one ends it at once, which loses nothing either.
+pub fn stop_on_signal(patience: Patience) -> std::io::Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT])?;
+    std::thread::spawn(move || {
+        let mut signals = signals.forever();
+        signals.next();
+        tracing::info!("stopping");
+        patience.stop();
+        signals.next();
+        std::process::exit(1);
+    });
+    Ok(())
+}

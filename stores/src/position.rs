@@ -1,0 +1,59 @@
+//! How far a source has been read.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// A file that has been read to its end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SourceFile {
+    pub path: String,
+    pub bytes: u64,
+    pub etag: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TopicPosition {
+    /// The broker's id for the topic, which a topic of the same name does not share.
+    pub id: String,
+    /// For each partition, the offset at which reading began and the one at which it goes on.
+    pub first: Vec<i64>,
+    pub next: Vec<i64>,
+}
+
+/// By the topic's name.
+pub type Offsets = BTreeMap<String, TopicPosition>;
+
+/// How many offsets lie between `from` and `to`. Transaction markers and aborted records take offsets too.
+pub fn distance(from: &Offsets, to: &Offsets) -> u64 {
+    let of_topic = |(name, to): (&String, &TopicPosition)| {
+        let from = from.get(name).map_or(&to.first, |from| &from.next);
+        let each = to.next.iter().enumerate().map(|(partition, end)| end - from.get(partition).unwrap_or(&0));
+        each.map(|behind| behind.max(0) as u64).sum::<u64>()
+    };
+    to.iter().map(of_topic).sum()
+}
+
+/// A place in a source at which a commit can fall.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    File(SourceFile),
+    Offsets(Offsets),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Position {
+    /// In the order in which they were read.
+    pub files: Vec<SourceFile>,
+    pub offsets: Offsets,
+}
+
+impl Position {
+    pub fn advance(&mut self, mark: Mark) {
+        match mark {
+            Mark::File(file) => self.files.push(file),
+            Mark::Offsets(offsets) => self.offsets = offsets,
+        }
+    }
+}
