@@ -4,7 +4,7 @@
 #   export AWS_ACCESS_KEY_ID=foldline AWS_SECRET_ACCESS_KEY=foldline-dummy AWS_REGION=us-east-1
 #   export AWS_ENDPOINT_URL=http://127.0.0.1:9000 AWS_ALLOW_HTTP=true
 #
-# The health checks create the topic `orders` and the bucket `foldline`, so both exist once `up --wait` returns.
+# The health checks create the topic `wallets` and the bucket `foldline`, so both exist once `up --wait` returns.
 name: foldline
 
 services:
@@ -28,7 +28,7 @@ services:
     healthcheck:
       test: >-
         test -f /tmp/created || { /opt/kafka/bin/kafka-topics.sh --bootstrap-server 127.0.0.1:9092
-        --create --if-not-exists --topic orders --partitions 4 && touch /tmp/created; }
+        --create --if-not-exists --topic wallets --partitions 4 && touch /tmp/created; }
       interval: 3s
       timeout: 30s
       retries: 20

@@ -36,6 +36,13 @@ pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &
             with_nulls(arena.collect(values.iter().map(|&value| Datum::exact(value.into()))))
         }};
     }
+    let between = |offsets: &[i32], bytes: &'a [u8]| {
+        arena.collect(
+            offsets[rows.start..=rows.end]
+                .windows(2)
+                .map(|ends| Datum::Text(&bytes[ends[0] as usize..ends[1] as usize])),
+        )
+    };
     let nested = |items: &mut dyn FnMut(usize) -> Datum<'a>| {
         arena.collect(rows.clone().map(|row| if array.is_valid(row) { items(row) } else { Datum::Null }))
     };
@@ -51,10 +58,10 @@ pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &
             arena.collect(rows.map(|_| Datum::Text(values.next().unwrap_or_default())))
         }
         Utf8View => each!(array.as_string_view(), |value| Datum::text(value)),
-        Utf8 => each!(array.as_string::<i32>(), |value| Datum::text(value)),
+        Utf8 => with_nulls(between(array.as_string::<i32>().value_offsets(), array.as_string::<i32>().value_data())),
         LargeUtf8 => each!(array.as_string::<i64>(), |value| Datum::text(value)),
         BinaryView => each!(array.as_binary_view(), |value| Datum::Text(value)),
-        Binary => each!(array.as_binary::<i32>(), |value| Datum::Text(value)),
+        Binary => with_nulls(between(array.as_binary::<i32>().value_offsets(), array.as_binary::<i32>().value_data())),
         LargeBinary => each!(array.as_binary::<i64>(), |value| Datum::Text(value)),
         FixedSizeBinary(_) => each!(array.as_fixed_size_binary(), |value| Datum::Text(value)),
         Boolean => each!(array.as_boolean(), |value| Datum::Bool(value)),

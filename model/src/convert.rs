@@ -56,6 +56,27 @@ fn units_a_day(data_type: &DataType) -> Option<i128> {
     })
 }
 
+/// The microseconds of the commonest spelling, as in `2026-01-31T09:30:00.123Z`. The library reads all others.
+#[inline]
+fn usual_time(text: &[u8]) -> Option<i64> {
+    let (head @ [_, _, _, _, b'-', _, _, b'-', _, _, b'T', _, _, b':', _, _, b':', _, _], [fraction @ .., b'Z']) =
+        text.split_first_chunk::<19>()?
+    else {
+        return None;
+    };
+    let number = |digits: &[u8]| {
+        digits.iter().try_fold(0, |number, digit| digit.is_ascii_digit().then(|| number * 10 + u32::from(digit - b'0')))
+    };
+    let microseconds = match fraction {
+        [] => 0,
+        [b'.', digits @ ..] if (1..=6).contains(&digits.len()) => number(digits)? * 10u32.pow(6 - digits.len() as u32),
+        _ => return None,
+    };
+    let day = chrono::NaiveDate::from_ymd_opt(number(&head[..4])? as i32, number(&head[5..7])?, number(&head[8..10])?)?;
+    let time = day.and_hms_opt(number(&head[11..13])?, number(&head[14..16])?, number(&head[17..])?)?;
+    Some(time.and_utc().timestamp() * 1_000_000 + i64::from(microseconds))
+}
+
 /// Whether the type shows its times in a zone other than UTC.
 pub fn is_zoned(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Timestamp(_, Some(zone)) if !matches!(&**zone, "UTC" | "+00:00" | "Z"))
@@ -143,7 +164,23 @@ impl Convert {
             (Convert::CheckUtf8, Datum::Text(bytes)) if bytes.is_ascii() => datum,
             (Convert::ParseExact(to), Datum::Text(text)) => to.parse(text, arena),
             (Convert::Rescale { scale, to }, Datum::Int(value)) => to.rescale(value.into(), (*scale).into(), arena),
+            (_, Datum::Text(text)) if let Some(value) = self.parse_usual(text) => Datum::Int(value),
             _ => self.apply_slowly(datum, arena),
+        }
+    }
+
+    /// Reads the commonest spellings of numbers and times, without a datum in between.
+    #[inline(always)]
+    pub(crate) fn parse_usual(&self, text: &[u8]) -> Option<i64> {
+        match self {
+            Convert::ParseExact(to) if (1..=18).contains(&text.len()) => to.rescale_small(
+                text.iter().try_fold(0, |number, digit| {
+                    digit.is_ascii_digit().then(|| number * 10 + i64::from(digit - b'0'))
+                })?,
+                0,
+            ),
+            Convert::ParseTime { units_a_second: 1_000_000 } => usual_time(text),
+            _ => None,
         }
     }
 

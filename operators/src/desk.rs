@@ -97,7 +97,7 @@ impl Desk {
     }
 
     /// Inserts the rows of the aggregates that the open tick has touched. Returns false if it must be called again.
-    pub fn close(&mut self, is_last: bool) -> bool {
+    fn close(&mut self, is_last: bool) -> bool {
         if is_last && !std::mem::replace(&mut self.has_ended, true) {
             self.sequencers.iter_mut().for_each(Sequencer::end_of_input);
         }
@@ -117,29 +117,41 @@ impl Desk {
         is_closed
     }
 
-    /// A seal is obeyed once its tick is closed.
-    pub fn obey(&mut self, Order { task, reply }: Order) {
-        // If nobody listens, the run has failed.
-        let send = |answer| reply.iter().zip([answer]).for_each(|(reply, answer)| drop(reply.send(answer)));
-        match task {
+    fn save(&mut self, order: &Order) {
+        for (sequencer, aggregate) in self.sequencers.iter_mut().zip(&self.plan.aggregates) {
+            sequencer.save(aggregate.state.initial.len(), &mut self.docket, &mut |part| {
+                order.answer(Reply::Aggregates(part))
+            });
+        }
+    }
+
+    /// Closes the tick if the order is a seal. Returns false if it must be called again before the order is obeyed.
+    pub fn prepare(&mut self, order: &Order) -> bool {
+        let Task::Seal { saves, is_last } = order.task else { return true };
+        // The last rows can then use the memory of the ids.
+        if saves && is_last {
+            self.save(order);
+        }
+        self.close(is_last)
+    }
+
+    pub fn obey(&mut self, order: Order) {
+        match order.task {
             Task::Seal { saves, .. } => {
-                let mut usage = Usage::default();
-                for index in 0..self.sequencers.len() {
-                    self.at(index, |sequencer, context| {
-                        if saves {
-                            let width = context.aggregate.state.initial.len();
-                            sequencer.save(width, context.docket, &mut |part| send(Reply::Aggregates(part)));
-                        }
-                        usage.0.insert(context.aggregate.name.clone(), sequencer.usage(context));
-                    });
+                if saves {
+                    self.save(&order);
                 }
+                let usage = self.sequencers.iter().zip(&self.plan.aggregates);
+                let usage = Usage(
+                    usage.map(|(sequencer, aggregate)| (aggregate.name.clone(), sequencer.usage(aggregate))).collect(),
+                );
                 let findings = self.docket.unsaved.as_mut().filter(|_| saves).map(std::mem::take).unwrap_or_default();
-                send(Reply::Sealed { counts: self.changes.counts, usage, findings });
+                order.answer(Reply::Sealed { counts: self.changes.counts, usage, findings });
             }
-            Task::Repair { number, repair, reason } => {
+            Task::Repair { number, ref repair, ref reason } => {
                 let mut again = Vec::new();
-                let found = self.repair(number, &repair, &reason, &mut again);
-                send(Reply::Repaired { found, again });
+                let found = self.repair(number, repair, reason, &mut again);
+                order.answer(Reply::Repaired { found, again });
             }
         }
     }

@@ -16,7 +16,6 @@ use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 
 use crate::counts::Counts;
 use crate::desk::Desk;
-use crate::order::{Order, Task};
 use crate::parcel::{Cargo, Parcel};
 use crate::{Rows, Tick, Update};
 
@@ -50,7 +49,7 @@ pub fn fold<'scope>(parcels: Stream<'scope, Tick, Vec<Parcel>>, plan: &Arc<Plan>
             while let Some(parcel) = waiting.get_mut(&next_chunk).and_then(|parcels| {
                 parcels.pop_front_if(|parcel| {
                     is_closing = !worker.advance(Some(parcel.tick))
-                        || matches!(parcel.cargo, Cargo::Order(Order { task: Task::Seal { saves, is_last }, .. }) if !worker.close(is_last && !saves));
+                        || matches!(&parcel.cargo, Cargo::Order(order) if !worker.prepare(order));
                     !is_closing
                 })
             }) {

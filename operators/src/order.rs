@@ -17,6 +17,13 @@ pub struct Order {
     pub reply: Option<SyncSender<Reply>>,
 }
 
+impl Order {
+    /// If nobody listens, the run has failed.
+    pub(crate) fn answer(&self, answer: Reply) {
+        let _ = self.reply.as_ref().map(|reply| reply.send(answer));
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Task {
     /// Ends an epoch. Nothing follows it in its tick.

@@ -8,6 +8,7 @@
 
 mod ages;
 mod archive;
+mod catch_up;
 mod checkpoint;
 mod commit;
 pub mod engine;
@@ -27,6 +28,7 @@ mod render;
 pub mod repairs;
 mod restore;
 mod run;
+mod start;
 mod summary;
 mod tally;
 
@@ -35,8 +37,9 @@ pub use foldline_operators::decode::Pass;
 pub use foldline_operators::{Tick, Update};
 
 pub use crate::archive::{Archived, archive};
+pub use crate::catch_up::Progress;
 pub use crate::passes::passes;
-pub use crate::run::{Progress, Run, replay};
+pub use crate::run::{Run, replay};
 pub use crate::summary::{Summary, Tolerated};
 
 #[derive(Debug, thiserror::Error)]

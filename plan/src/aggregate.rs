@@ -155,7 +155,14 @@ impl Aggregate {
         let types =
             self.envelope.iter().chain(&payload).chain(&self.state.fields).map(|field| field.data_type().clone());
         let key = vec![envelope::AGGREGATE_ID, envelope::VERSION];
-        Listing { input: Input::Events(index), types: types.collect(), names, shown_key: key.clone(), is_unique: true, key }
+        Listing {
+            input: Input::Events(index),
+            types: types.collect(),
+            names,
+            shown_key: key.clone(),
+            is_unique: true,
+            key,
+        }
     }
 
     /// A column of the events table, over the envelope, payload and state of one type of event.

@@ -33,7 +33,7 @@ pub(crate) fn keep_apart(root: &Section, plan: &Plan) {
         }
     }
     for entry in root.entries("sinks") {
-        let Some(Destination::Kafka { connection, topics: own }) = destination(entry) else { continue };
+        let Some(Destination::Kafka { connection, topics: own, .. }) = destination(entry) else { continue };
         for topic in own {
             if topics.contains(&(&connection.brokers, topic)) {
                 entry.fail(

@@ -28,10 +28,11 @@ pub struct Sink {
 #[derive(Debug)]
 pub enum Destination {
     Parquet(Folder),
-    /// With one topic for each of the sink's outputs.
+    /// With one topic for each of the sink's outputs, and the name from which those were made.
     Kafka {
         connection: Connection,
         topics: Vec<String>,
+        pattern: String,
     },
 }
 
@@ -175,7 +176,7 @@ fn topics<'a>(section: &Section, pipeline: &str, tables: impl ExactSizeIterator<
         let name = topic_name(&pattern.replace("{table}", &table.name));
         name.map_err(|problem| entry.fail(problem.message, problem.hint)).ok()
     };
-    Destination::Kafka { connection: Connection::read(section), topics: tables.filter_map(topic).collect() }
+    Destination::Kafka { connection: Connection::read(section), topics: tables.filter_map(topic).collect(), pattern }
 }
 
 /// The position of the named table among `outputs`, to which it is added if it is new.

@@ -66,8 +66,10 @@ pub fn connect(plan: &Plan, sink: &Sink, patience: &Patience) -> Result<Box<dyn 
     let tables = sink.outputs.iter().map(|&output| plan.outputs[output].table.clone()).collect();
     Ok(match &sink.destination {
         Destination::Parquet(folder) => Box::new(parquet::ParquetSink::open(&plan.name, folder, tables, patience)?),
-        Destination::Kafka { connection, topics } => {
-            Box::new(kafka::KafkaSink::open(&plan.name, &sink.name, connection, topics, tables)?)
+        Destination::Kafka { connection, topics, pattern } => {
+            // Pipelines of one name that write to different topics must not fence each other.
+            let identity = format!("foldline.{}.{}.{}", plan.name, sink.name, pattern.replace("{table}", ""));
+            Box::new(kafka::KafkaSink::open(&plan.name, identity, connection, topics, tables)?)
         }
     })
 }

@@ -9,6 +9,7 @@ use rdkafka::producer::BaseRecord;
 use crate::support::bucket::{Bucket, duckdb};
 use crate::support::kafka::Topic;
 use crate::support::project::{Project, Ran, added};
+use crate::support::running::eventually;
 use crate::support::{assert_has, for_each_seed};
 
 const DAY: i64 = 86_400_000;
@@ -139,6 +140,11 @@ fn an_archiver_that_is_killed_at_any_moment_keeps_each_message_once() {
     let (value, sent) = (wallet("A"), std::cell::Cell::new(0));
     for_each_seed(25, |_, random| {
         let _running = project.spawn(&mut project.command(&["archive", "pipeline.toml"]));
+        let commits = || project.path("archive/_manifest").read_dir().map_or(0, Iterator::count);
+        let before = commits();
+        topic.send_records(&producer, [topic.record(0, &value)]);
+        sent.set(sent.get() + 1);
+        eventually("a commit", || (commits() > before).then_some(()));
         for _ in 0..random.random_range(1..6) {
             topic.send_records(
                 &producer,
@@ -149,10 +155,34 @@ fn an_archiver_that_is_killed_at_any_moment_keeps_each_message_once() {
     });
     project.operate("archive", &["--once"]).exits(0);
     assert_eq!(count(), format!("{0}|{0}\n", sent.get()));
-    assert!(
-        project.files("archive").iter().all(|path| !path.starts_with("_staging/"))
-            && project.files("archive/_manifest").len() > 2
-    );
+    assert!(project.files("archive").iter().all(|path| !path.starts_with("_staging/")));
     (0..3).for_each(|partition| topic.expire_before(partition, -1));
     assert_eq!(project.replay(0).counts()[0], sent.get());
+}
+
+#[test]
+#[ignore = "needs Kafka, MinIO and DuckDB"]
+fn the_example_pipeline_archives_and_follows() {
+    let (topic, bucket) = (Topic::new(2), Bucket::new());
+    let project = Project::new(include_str!("../../configs/wallets.toml"));
+    let start = |command: std::process::Command| {
+        let settings = [("LAKE", &bucket.url), ("BROKERS", &topic.brokers), ("TOPIC", &topic.name)];
+        project.spawn(bucket.with_keys(command).envs(settings))
+    };
+    let (archiver, mut running) =
+        (start(project.command(&["archive", "pipeline.toml"])), start(project.run_command(&[])));
+    running.until_delivered(0);
+    topic.send(1, &[added("w1", 1, "100").replace("Added", "Deposited")]);
+    running.until_delivered(1);
+    assert_eq!(topic.beside(".holdings").last_values()["[]"], r#"{"wallets":1,"total":100.00}"#);
+    std::thread::sleep(Duration::from_secs(1));
+    running.stop(0);
+    archiver.stop(0);
+    start(project.command(&["archive", "pipeline.toml", "--once"])).ends(0);
+    project
+        .write("both.sql", bucket.script("wallets/tables/duckdb.sql") + &bucket.script("wallets/archive/duckdb.sql"));
+    assert_eq!(
+        duckdb(&project.path("both.sql"), "SELECT total, (SELECT count(*) FROM log_archive) FROM holdings"),
+        "100.00|1\n"
+    );
 }

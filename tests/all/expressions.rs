@@ -147,6 +147,9 @@ fn expressions_give_the_stated_values() {
         ("extract(hour FROM @t)", "1"),
         ("@t < '9999-12-31' AND @t BETWEEN DATE '2026-01-01' AND TIMESTAMP '9000-01-01 00:00:00'", "true"),
         ("date_part('epoch', @t - TIMESTAMP '2026-03-02 01:00:00')", "1800.0"),
+        ("CAST('2024-02-29T23:59:0' || @i || '.25Z' AS TIMESTAMP)", "2024-02-29T23:59:07.250Z"),
+        ("CAST('1969-12-31T23:59:0' || @i || '.0000019Z' AS TIMESTAMP)", "1969-12-31T23:59:07.000001Z"),
+        ("TRY_CAST('2023-02-29T23:59:0' || @i || 'Z' AS TIMESTAMP)", "NULL"),
         ("to_timestamp_millis(@i)", "1970-01-01T00:00:00.007Z"),
     ];
     let random = &mut rand::SeedableRng::seed_from_u64(0);

@@ -44,6 +44,9 @@ impl Unary {
     pub fn apply_into<'a>(&self, datum: &Datum<'a>, place: &mut Datum<'a>, arena: &'a Arena) {
         match (self, datum) {
             (Unary::Convert(Convert::CheckUtf8), Datum::Text(bytes)) if bytes.is_ascii() => *place = Datum::Text(bytes),
+            (Unary::Convert(convert), Datum::Text(text)) if let Some(value) = convert.parse_usual(text) => {
+                *place = Datum::Int(value)
+            }
             (Unary::Field(index), Datum::Nested(_)) => {
                 let mut fields = datum.items();
                 (0..=*index).for_each(|_| fields.next_into(place));

@@ -129,6 +129,9 @@ impl Members {
             match (shape, scanner.peek()) {
                 _ if !place.is_null() => {}
                 (Shape::Scalar(Convert::Same), b'"') => return scanner.string().map(|text| *place = Datum::Text(text)),
+                (Shape::Scalar(Convert::Same), b'0'..=b'9' | b'{') => {
+                    return scanner.skip().map(|text| *place = Datum::Text(text));
+                }
                 (Shape::Scalar(Convert::ParseExact(to)), b'0'..=b'9') if let Some(value) = scanner.small_number(to) => {
                     *place = Datum::Int(value);
                     return Ok(());

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use foldline_model::evidence::{Evidence, Layouts};
 use foldline_model::row::Unpack;
 use foldline_model::{Cell, Datum, Row};
+use foldline_plan::aggregate::Aggregate;
 use foldline_plan::fingerprint::Used;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -157,8 +158,8 @@ impl Sequencer {
     }
 
     /// The rules that this worker's applied events have gone through, by the type of event.
-    pub fn usage(&self, context: &Context) -> BTreeMap<String, Used> {
-        let used = context.aggregate.events.iter().zip(&self.schemas).filter(|(_, schemas)| schemas.0 <= schemas.1);
+    pub fn usage(&self, aggregate: &Aggregate) -> BTreeMap<String, Used> {
+        let used = aggregate.events.iter().zip(&self.schemas).filter(|(_, schemas)| schemas.0 <= schemas.1);
         used.map(|(event, schemas)| {
             let types = self.other_types.iter().filter(|_| event.name.is_none());
             let types = types.map(|name| String::from_utf8_lossy(name).into()).collect();

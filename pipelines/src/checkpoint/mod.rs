@@ -26,7 +26,7 @@ use self::manifest::{Layer, Manifest, PartFile, Shelf, Shelves};
 use crate::Error;
 
 /// Parts that may be on their way to the store.
-const UPLOADS: usize = 12;
+const UPLOADS: usize = 6;
 /// With this many layers on a shelf, commits wait for its merge.
 const MOST_LAYERS: usize = 256;
 

@@ -6,7 +6,7 @@
 mod held;
 mod messages;
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use foldline_plan::kafka::Connection;
@@ -51,12 +51,11 @@ pub(crate) struct KafkaSink {
 impl KafkaSink {
     pub fn open(
         pipeline: &str,
-        name: &str,
+        identity: String,
         connection: &Connection,
         topics: &[String],
         tables: Vec<Table>,
     ) -> Result<KafkaSink, SinkError> {
-        let identity = format!("foldline.{pipeline}.{name}");
         Ok(KafkaSink {
             pipeline: pipeline.into(),
             connection: connection.clone(),
@@ -127,7 +126,14 @@ impl KafkaSink {
             element.set_metadata(serde_json::to_string(&stored).expect("a cursor has only text keys"));
         }
         let group = self.group.consumer.group_metadata().expect("the client has a group");
-        producer.send_offsets_to_transaction(&cursors, &group, COMMIT_TIMEOUT).map_err(failed)?;
+        producer.flush(COMMIT_TIMEOUT).map_err(failed)?;
+        // Whatever its timeout, this call waits for as long as it has no coordinator.
+        let ((done, outcome), sender) = (mpsc::channel(), producer.clone());
+        std::thread::spawn(move || done.send(sender.send_offsets_to_transaction(&cursors, &group, TIMEOUT)));
+        outcome
+            .recv_timeout(TIMEOUT)
+            .unwrap_or(Err(NativeError::Flush(RDKafkaErrorCode::OperationTimedOut)))
+            .map_err(failed)?;
         Ok(producer.commit_transaction(COMMIT_TIMEOUT).map_err(failed)?)
     }
 }
@@ -174,6 +180,8 @@ impl Connector for KafkaSink {
             ("queue.buffering.max.kbytes", "65536"),
             ("delivery.report.only.error", "true"),
             ("retry.backoff.ms", "20"),
+            // After a failure the producer is replaced, which finds the brokers anew.
+            ("metadata.recovery.strategy", "none"),
         ];
         let (mut config, context) = Context::new(&self.connection, &defaults)?;
         let producer = config.remove("group.id").create_with_context(context);

@@ -1,6 +1,6 @@
 //! JSON records as cells: each wanted member as its text.
 
-use foldline_model::json::{Malformed, Members};
+use foldline_model::json::{Malformed, Members, member_names};
 use foldline_model::records::Flaw;
 use foldline_model::{Arena, Datum};
 
@@ -8,12 +8,21 @@ use super::{Cells, Parser};
 
 pub(crate) struct Json {
     names: Vec<String>,
-    members: Members,
 }
 
 impl Json {
     pub fn new(names: &[String]) -> Json {
-        Json { names: names.into(), members: Members::as_text(names) }
+        Json { names: names.into() }
+    }
+
+    /// The positions of the names in the order in which a record has them. Members are read fastest in that.
+    fn order_in(&self, record: &[u8]) -> Vec<usize> {
+        let (written, mut order): (_, Vec<_>) =
+            (member_names(record).unwrap_or_default(), (0..self.names.len()).collect());
+        order.sort_by_cached_key(|&index| {
+            written.iter().position(|name| name.eq_ignore_ascii_case(&self.names[index])).unwrap_or(usize::MAX)
+        });
+        order
     }
 }
 
@@ -22,16 +31,24 @@ impl Parser for Json {
         &self.names
     }
 
+    fn gives_text(&self) -> bool {
+        true
+    }
+
     fn parse(&self, records: &mut dyn Iterator<Item = &[u8]>, batch: &mut Cells) {
-        let arena = Arena::default();
-        let mut values = vec![Datum::Null; self.names.len()];
+        let (arena, mut records) = (Arena::default(), records.peekable());
+        let order = self.order_in(records.peek().copied().unwrap_or_default());
+        let names: Vec<_> = order.iter().map(|&index| self.names[index].clone()).collect();
+        let places: Vec<_> =
+            (0..order.len()).filter_map(|index| order.iter().position(|other| *other == index)).collect();
+        let (members, mut values) = (Members::as_text(&names), vec![Datum::Null; names.len()]);
         for record in records {
-            let outcome = self.members.read(record, &mut values, &arena);
-            match (outcome, values.iter().zip(&self.names).find_map(|(value, name)| Some((name, value.as_error()?)))) {
+            let outcome = members.read(record, &mut values, &arena);
+            match (outcome, places.iter().find_map(|&place| Some((&names[place], values[place].as_error()?)))) {
                 (Err(malformed), _) => batch.push_flaw(Flaw::Unreadable(malformed.to_string())),
                 (_, Some((name, message))) => batch.push_flaw(Flaw::Unreadable(format!("{name}: {message}"))),
                 _ if record.trim_ascii() == b"null" => batch.push_flaw(Flaw::Tombstone),
-                _ => batch.push(values.iter().map(|value| value.as_bytes())),
+                _ => batch.push(places.iter().map(|&place| values[place].as_bytes())),
             }
         }
     }

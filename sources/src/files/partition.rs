@@ -32,9 +32,11 @@ impl Partitions {
             let (schema, mut columns, rows) = batch.into_parts();
             let mut fields = schema.fields().to_vec();
             match fields.iter().position(|field| fold_case(field.name()) == *name) {
-                Some(own) if fill_nulls => {
-                    let cells = columns[own].as_binary::<i32>().iter().map(|cell| cell.or(value.as_deref()));
+                Some(own) if fill_nulls && *fields[own].data_type() == types::TEXT => {
+                    let cells =
+                        columns[own].as_string::<i32>().iter().map(|cell| cell.map(str::as_bytes).or(value.as_deref()));
                     columns[own] = Arc::new(cells.collect::<BinaryArray>());
+                    fields[own] = types::field(name, DataType::Binary);
                 }
                 Some(_) => {}
                 None => {

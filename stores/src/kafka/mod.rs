@@ -209,11 +209,11 @@ impl Client {
             ("enable.auto.offset.store", "false"),
             ("enable.partition.eof", "true"),
             ("check.crcs", "true"),
-            ("fetch.queue.backoff.ms", "2"),
+            ("fetch.queue.backoff.ms", "1"),
             ("fetch.error.backoff.ms", "100"),
-            ("queued.min.messages", "20000"),
+            ("queued.min.messages", "10000"),
             ("queued.max.messages.kbytes", "16384"),
-            ("fetch.max.bytes", "4194304"),
+            ("fetch.max.bytes", "2097152"),
         ];
         let (mut config, context) = Context::new(connection, &defaults)?;
         config.remove("group.id").remove("transactional.id").set("topic.auto.commit.enable", "false");
