@@ -124,11 +124,14 @@ pub(crate) fn copies(value: &[u8]) -> i64 {
     value.try_into().map_or(0, i64::from_le_bytes)
 }
 
+/// A key's first entry, its value so far, and the logs of its later entries.
+type Merged<'a> = (Entry<'a>, Cow<'a, [u8]>, SmallVec<[&'a [u8]; 2]>);
+
 /// One entry for each key that `inputs`, oldest first, have in `groups`. Keys keep the order of their first entries.
 /// A deletion is passed on unless nothing is older than the inputs.
 pub fn merge<'a>(inputs: impl IntoIterator<Item = &'a [u8]>, groups: Range<u16>, is_oldest: bool) -> Part {
     let mut positions = HashMap::new();
-    let mut merged: Vec<(Entry, Cow<[u8]>, SmallVec<[&[u8]; 2]>)> = Vec::new();
+    let mut merged: Vec<Merged> = Vec::new();
     for entry in inputs.into_iter().flat_map(entries).filter(|entry| groups.contains(&entry.group)) {
         let position = *positions.entry((entry.kind, entry.root, entry.key)).or_insert(merged.len());
         let Some((_, value, logs)) = merged.get_mut(position) else {

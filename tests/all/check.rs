@@ -193,3 +193,28 @@ fn the_pipelines_in_the_manual_have_no_mistakes() {
     }
     assert!(checked >= 2);
 }
+
+#[test]
+fn mistakes_about_kafka_are_found_without_a_broker() {
+    let text = |source: &str, sink: &str| {
+        let source = format!(
+            "type = 'kafka'\nbrokers = ['127.0.0.1:1']\ntopics = ['in']\n{source}\n[sinks.feed]\ntype = 'kafka'\nbrokers = '127.0.0.1:1'\n{sink}"
+        );
+        WALLETS.replace("sinks.lake", "# ").replace("type = \"files\"\nurl = \"log\"", &source)
+    };
+    Project::new(&text("properties.fetch.wait.max.ms = 5", "")).run(&["check", "pipeline.toml"]).exits(0);
+    for (source, sink, words) in [
+        ("url = 'log'", "", "unknown key `url`"),
+        ("properties = { 'isolation.level' = 'read_uncommitted' }", "", "Foldline sets `isolation.level` itself"),
+        ("properties = { 'sasl.pasword' = 'hunter2-secret' }", "", "property `sasl.pasword` is wrong"),
+        ("properties = { 'security.protocol' = 'hunter2-secret' }", "", "property `security.protocol` is wrong"),
+        ("envelope.event_type = 'headers.type'", "", "headers['name']"),
+        ("archive_interval = 'soon'", "", "not a duration"),
+        ("", "topic = 'out'", "several tables would share this topic"),
+        ("", "topic = 'a b.{table}'", "cannot name a topic"),
+        ("", "topic = 'in'\ntables = ['wallet']", "uses the topic `in`"),
+    ] {
+        let error = Project::new(&text(source, sink)).run(&["check", "pipeline.toml"]).exits(1).error;
+        assert!(error.contains(words) && !error.contains("hunter2"), "{error}");
+    }
+}

@@ -142,7 +142,7 @@ impl Connector for KafkaSink {
     fn cursor(&mut self) -> Result<Option<Cursor>, SinkError> {
         let failed = |error| self.group.context().failed("read the sink's cursor", &error);
         let mut asked = TopicPartitionList::new();
-        self.topics.iter().for_each(|topic| drop(asked.add_partition(topic, 0)));
+        self.topics.iter().for_each(|topic| asked.add_partition_range(topic, 0, 0));
         let answers = self.group.consumer.committed_offsets(asked, TIMEOUT).map_err(failed)?;
         let mut cursors = Vec::new();
         for (topic, encoder) in self.topics.iter().zip(&self.encoders) {
