@@ -1,10 +1,15 @@
 //! What a long-running process needs: logs, and a way to be stopped.
 
+use std::time::{Duration, Instant};
+
 use foldline::Patience;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+/// For how long a run that has been told to stop waits for something that is failing.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 /// Only Foldline's own events are logged. Those of libraries can quote a request, credentials and all.
 pub fn log_to_standard_error(as_json: bool) {
@@ -19,11 +24,15 @@ pub fn log_to_standard_error(as_json: bool) {
 pub fn stop_on_signal(patience: Patience) -> std::io::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT])?;
     std::thread::spawn(move || {
-        let mut signals = signals.forever();
-        signals.next();
+        signals.forever().next();
         tracing::info!("stopping");
         patience.stop();
-        signals.next();
+        let mut last_sound = Instant::now();
+        while signals.pending().next().is_none() && last_sound.elapsed() < LAST_CHANCE {
+            std::thread::sleep(Duration::from_millis(50));
+            last_sound = if patience.troubles().is_empty() { Instant::now() } else { last_sound };
+        }
+        tracing::warn!("ending without a last commit; the next run reads on from the one before");
         std::process::exit(1);
     });
     Ok(())

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, FieldRef, Schema};
 use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::json::Members;
 use crate::records::{Form, Origin, Position, Positions, Records, as_ipc};
@@ -128,6 +128,20 @@ impl Evidence {
 
     pub fn position(&self) -> String {
         self.layout.origin.place(self.place())
+    }
+
+    /// The number of the repair that wrote the record, or zero.
+    pub fn repair(&self) -> u64 {
+        self.layout.origin.repair.unwrap_or(0)
+    }
+
+    /// A hash that stays when the rules change. Which columns of a file are kept does not, so its row is known by its place.
+    pub fn identity(&self) -> u64 {
+        let seed = xxh3_64_with_seed(self.source().as_bytes(), self.repair());
+        match self.layout.origin.form {
+            Form::Columns => xxh3_64_with_seed(self.position().as_bytes(), seed),
+            _ => self.column(self.layout.fields().len() - 1).hash(seed),
+        }
     }
 
     /// The first column that [`Evidence::raw`] shows, and whether it shows that one as it is rather than all as JSON.

@@ -55,11 +55,10 @@ impl Desk {
         self.changes.counts.deliveries += contents.skipped + contents.strays.len() as u64;
         self.changes.counts.skipped += contents.skipped;
         let witness = Witness::new(&contents.records, &self.arena);
-        for Stray { identity, row, reject } in contents.strays {
+        for Stray { identity, id, row, reject } in contents.strays {
             if self.docket.strays.insert(identity) {
-                let (id, evidence) = (identity as u64, witness.evidence(row, &[]));
-                let case =
-                    Case { judge: Judge::Nobody { identity }, home: (group(id), 0), row: reject, evidence, rank: 0 };
+                let (home, evidence) = ((group(identity as u64), 0), witness.evidence(row, &[]));
+                let case = Case { judge: Judge::Nobody { identity }, home, row: reject, evidence, rank: 0 };
                 self.docket.add(id, case, &mut self.changes);
             } else {
                 self.changes.counts.duplicates += 1;
@@ -80,7 +79,7 @@ impl Desk {
                 }
                 (Kind::Layout, _) => self.docket.layouts.extend(Layout::load(entry.value)),
                 (Kind::Reject, _)
-                    if let (Some(reject), Ok(id)) = (SavedReject::load(entry.value), entry.key.try_into()) =>
+                    if let (Some(reject), Some(&id)) = (SavedReject::load(entry.value), entry.key.first_chunk()) =>
                 {
                     let id = u64::from_le_bytes(id);
                     let judge = index.map_or(Judge::Nobody { identity: reject.identity }, |index| {
@@ -125,9 +124,10 @@ impl Desk {
         }
     }
 
-    /// Closes the tick if the order is a seal. Returns false if it must be called again before the order is obeyed.
+    /// Settles what the tick has touched, so that an order meets the same state wherever ticks fall.
+    /// Returns false if it must be called again before the order is obeyed.
     pub fn prepare(&mut self, order: &Order) -> bool {
-        let Task::Seal { saves, is_last } = order.task else { return true };
+        let Task::Seal { saves, is_last } = order.task else { return self.close(false) };
         // The last rows can then use the memory of the ids.
         if saves && is_last {
             self.save(order);

@@ -65,6 +65,7 @@ pub struct Contents {
 pub(crate) struct Stray {
     /// A hash that its repeats share.
     pub identity: u128,
+    pub id: u64,
     /// Its row among the records.
     pub row: usize,
     pub reject: Row,

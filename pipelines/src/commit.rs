@@ -98,9 +98,12 @@ impl Committer<'_> {
 
     /// Works until the last epoch has been published.
     pub fn serve(&mut self, epochs: &Receiver<Sealed>, feed: &Feed) -> Result<(), Error> {
+        // A merge would delete files that are being restored.
+        let mut has_begun = false;
         loop {
             match epochs.recv_timeout(IDLE) {
                 Ok(sealed) => {
+                    has_begun = true;
                     self.health.is_following().then(give_way);
                     // The reader waits for the receipt, and must find the failure by then.
                     self.take(&sealed, feed).unwrap_or_else(|error| feed.close(Some(error)));
@@ -111,7 +114,9 @@ impl Committer<'_> {
             if feed.has_failed() {
                 return Ok(());
             }
-            self.maintain(false)?;
+            if has_begun {
+                self.maintain(false)?;
+            }
         }
         if feed.has_failed() { Ok(()) } else { self.maintain(true) }
     }

@@ -7,22 +7,14 @@ use foldline_model::{Datum, Row, render};
 use foldline_operators::SavedReject;
 use foldline_operators::saved::{self, Kind};
 use foldline_plan::Plan;
-use foldline_plan::source::Medium;
-use foldline_stores::archive::{Archive, Commit};
-use foldline_stores::position::{Mark, distance};
+use foldline_stores::Patience;
 use foldline_stores::series::RecordError;
-use foldline_stores::{Patience, Store, block_on};
 use serde::Serialize;
 
 use crate::checkpoint::Folder;
 use crate::checkpoint::manifest::{Manifest, Shelf};
-use crate::health::{self, Lag, Status, Trouble};
 use crate::journal::Journal;
-use crate::readers::{Reader, readers};
 use crate::{Error, ages, restore};
-
-/// A sink or an archive that is less than this far behind is just being written.
-const LEEWAY_MILLISECONDS: i64 = 10_000;
 
 #[derive(Serialize)]
 pub struct Reject {
@@ -56,7 +48,7 @@ pub struct Inspection {
     pub(crate) folder: Folder,
     pub(crate) manifest: Manifest,
     findings: Vec<u8>,
-    journal: Journal,
+    pub(crate) journal: Journal,
 }
 
 fn text(row: &Row, column: usize) -> Option<String> {
@@ -147,96 +139,5 @@ impl Inspection {
         let (root, key) = (saved::root(aggregate), Row::pack(*place));
         saved::entries(&self.findings)
             .any(|entry| (entry.kind, entry.root, entry.key) == (Kind::Parked, root, &key[..]))
-    }
-
-    /// How far the reader is behind its source, and the source's archive behind that.
-    fn lag(&self, reader: &Reader, troubles: &mut Vec<Trouble>) -> Result<Lag, Error> {
-        let mut lag = Lag { name: reader.name.clone(), ..Lag::default() };
-        for mark in reader.connect(&self.plan, false, &Patience::default())?.1 {
-            let Mark::Offsets(ends) = mark else {
-                lag.files += 1;
-                continue;
-            };
-            lag.events = distance(&reader.position.offsets, &ends);
-            let Medium::Kafka(topics) = &self.plan.sources[reader.pass.source].medium else { continue };
-            let Some(location) = &topics.archive else { continue };
-            let last: Option<(_, Commit)> =
-                block_on(Archive::new(Store::open(location, &Patience::default())?).0.latest())?;
-            let last = last.unwrap_or_default().1;
-            let since = chrono::DateTime::parse_from_rfc3339(&last.written_at).ok().map(|time| time.timestamp_millis());
-            let is_late = since.is_none_or(|since| {
-                health::now() - since > 2 * topics.archive_interval.as_millis() as i64 + LEEWAY_MILLISECONDS
-            });
-            if let behind @ 1.. = distance(&last.offsets, &ends)
-                && is_late
-            {
-                let cause = format!("it lacks {behind} offsets; is `foldline archive` running?");
-                troubles.push(Trouble { subject: format!("the archive of `{}`", reader.name), since, cause });
-            }
-        }
-        Ok(Lag { since: (lag.events + lag.files > 0).then_some(self.manifest.committed_at), ..lag })
-    }
-
-    /// Asks the sources and the sinks, too.
-    pub fn status(&self) -> Status {
-        let (plan, manifest, mut troubles) = (&self.plan, &self.manifest, Vec::new());
-        let (since, is_quiet) =
-            (Some(manifest.committed_at), health::now() - manifest.committed_at > LEEWAY_MILLISECONDS);
-        let mut sources = Vec::new();
-        for reader in readers(plan, &manifest.read, &self.journal) {
-            match self.lag(&reader, &mut troubles) {
-                Ok(lag) => sources.push(lag),
-                Err(error) => troubles.push(Trouble {
-                    subject: format!("the source `{}`", reader.name),
-                    since: None,
-                    cause: error.to_string(),
-                }),
-            }
-        }
-        let mut note = |subject: String, since, cause: String| troubles.push(Trouble { subject, since, cause });
-        let sections = plan.fingerprint.conflicts(&manifest.fingerprint, &manifest.usage);
-        if !sections.is_empty() {
-            note(
-                "the rules".into(),
-                None,
-                Error::OtherRules { location: self.folder.location(), sections }.to_string(),
-            );
-        }
-        match self.pending_repairs().as_deref() {
-            Ok([]) => {}
-            Ok(pending) => {
-                note("repairs".into(), Some(pending[0].recorded_at), format!("{} not applied yet", pending.len()))
-            }
-            Err(error) => note("repairs".into(), None, error.to_string()),
-        }
-        let published = manifest.published.as_ref().map(|published| published.epoch);
-        if published != Some(manifest.epoch) {
-            note("the tables".into(), since, "the run had not caught up, and has not published its last commit".into());
-        }
-        for sink in &plan.sinks {
-            let cause =
-                match foldline_sinks::connect(plan, sink, &Patience::default()).and_then(|mut sink| sink.cursor()) {
-                    Err(error) => error.to_string(),
-                    Ok(Some(cursor)) if cursor.generation == manifest.generation => match published {
-                        Some(epoch) if cursor.epoch + u64::from(!is_quiet) < epoch => {
-                            format!("it holds epoch {}, and {epoch} is committed", cursor.epoch)
-                        }
-                        _ => continue,
-                    },
-                    Ok(_) => "it does not hold these tables yet".into(),
-                };
-            note(format!("the sink `{}`", sink.name), None, cause);
-        }
-        Status {
-            pipeline: plan.name.clone(),
-            ready: troubles.is_empty() && !(is_quiet && sources.iter().any(|lag| lag.since.is_some())),
-            epoch: manifest.epoch,
-            committed_at: since,
-            counts: manifest.counts,
-            findings: manifest.published.as_ref().map(|published| published.findings.clone()).unwrap_or_default(),
-            sources,
-            troubles,
-            ..Status::default()
-        }
     }
 }

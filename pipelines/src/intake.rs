@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use foldline_operators::order::{Order, Reply, Task};
 use foldline_plan::Plan;
+use foldline_plan::table::Reference;
 use foldline_sources::{BATCH_ROWS, Piece};
 use foldline_stores::manifest::SourcePosition;
 use foldline_stores::position::{Mark, Offsets, Position, SourceFile};
@@ -27,6 +28,8 @@ const LIVE_INTERVAL: Duration = Duration::from_secs(1);
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 /// Reading waits for a commit that is this late.
 const OVERDUE: Duration = Duration::from_secs(5);
+/// Logs that go on taking turns would fill the journal, and make a rebuild crawl.
+const NOTED_TURNS: usize = 1000;
 /// While full batches keep coming, fewer ticks mean less work.
 const BUSY_TICK: Duration = Duration::from_millis(25);
 
@@ -69,14 +72,22 @@ pub(crate) struct Intake<'a> {
     epochs: Option<Sender<Sealed>>,
     receipt: Option<Receiver<()>>,
     noted_offsets: BTreeMap<String, Offsets>,
+    /// For each aggregate, the log that last moved; and how often that has changed.
+    last_logs: BTreeMap<usize, usize>,
+    turns: usize,
+    is_late: bool,
     epoch_began: Instant,
     /// When the first thing of the open tick came, and whether the last was a full batch.
     tick_began: Option<Instant>,
     is_busy: bool,
 }
 
-pub(crate) fn digest(listings: &[Vec<SourceFile>]) -> String {
-    checksum(&serde_json::to_vec(listings).expect("listings have only text keys"))
+/// Of the reference tables' files, and how they are read.
+pub(crate) fn digest(plan: &Plan, listings: &[Vec<SourceFile>]) -> String {
+    let tables = plan.references.iter().zip(listings).map(|(Reference { table, files, .. }, listing)| {
+        (&table.name, (files.format.map(|format| format as u8), files.delimiter, files.column_names.is_some(), listing))
+    });
+    checksum(&serde_json::to_vec(&tables.collect::<BTreeMap<_, _>>()).expect("listings have only text keys"))
 }
 
 impl<'a> Intake<'a> {
@@ -95,6 +106,9 @@ impl<'a> Intake<'a> {
             epochs: Some(epochs),
             receipt: None,
             noted_offsets: BTreeMap::new(),
+            last_logs: BTreeMap::new(),
+            turns: 0,
+            is_late: false,
             epoch_began: Instant::now(),
             tick_began: None,
             is_busy: false,
@@ -112,15 +126,34 @@ impl<'a> Intake<'a> {
         logs.map(|reader| (reader.name.clone(), reader.position.offsets.clone())).collect()
     }
 
-    /// Notes a file or a repair, after how far the logs had come before it.
-    pub fn note(&mut self, step: Step) {
+    fn note_offsets(&mut self) {
         let offsets = self.offsets();
         if !self.journal.is_retaking() && offsets != self.noted_offsets {
             self.journal.note(Step::Offsets(offsets.clone()));
         }
         self.noted_offsets = offsets;
+    }
+
+    /// Notes a file or a repair, after how far the logs had come before it.
+    pub fn note(&mut self, step: Step) {
+        self.note_offsets();
         self.journal.note(step);
         self.has_news = true;
+    }
+
+    /// Notes where one log takes over from another that feeds the same aggregate.
+    fn note_turn(&mut self, reader: usize) {
+        let mut is_turn = false;
+        for &aggregate in &self.readers[reader].pass.aggregates {
+            is_turn |= self
+                .last_logs
+                .insert(aggregate, reader)
+                .map_or(self.plan.aggregates[aggregate].sources.len() > 1, |last| last != reader);
+        }
+        if is_turn && self.turns < NOTED_TURNS {
+            self.turns += 1;
+            self.note_offsets();
+        }
     }
 
     pub fn accept(&mut self, reader: usize, piece: Piece) -> ControlFlow<()> {
@@ -137,7 +170,10 @@ impl<'a> Intake<'a> {
                         self.note(Step::File { reader: self.readers[reader].name.clone(), file: file.clone() })
                     }
                     Mark::Offsets(offsets) => {
-                        self.has_news |= *offsets != self.readers[reader].position.offsets;
+                        if *offsets != self.readers[reader].position.offsets {
+                            self.has_news = true;
+                            self.note_turn(reader);
+                        }
                         self.health.reach(reader, offsets);
                     }
                 }
@@ -156,6 +192,14 @@ impl<'a> Intake<'a> {
             && (self.has_news || (is_following && self.health.is_alarm_due()))
             && self.epoch_began.elapsed() >= interval;
         let is_free = self.receipt.as_ref().is_none_or(|receipt| receipt.try_recv() != Err(mpsc::TryRecvError::Empty));
+        let is_late = is_following && !is_free && self.epoch_began.elapsed() >= OVERDUE;
+        match (std::mem::replace(&mut self.is_late, is_late), is_late) {
+            (false, true) => {
+                self.health.patience.note_trouble("the commit", &"a store or a sink has not answered for five seconds")
+            }
+            (true, false) => self.health.patience.note_recovery("the commit"),
+            _ => {}
+        }
         if is_following && self.tick_began.is_some_and(|began| !self.is_busy || began.elapsed() >= BUSY_TICK) {
             self.tick_began = None;
             self.feed.advance();
@@ -192,7 +236,7 @@ impl<'a> Intake<'a> {
                 offsets: self.offsets(),
                 steps_taken: self.journal.taken,
                 repairs: self.repairs,
-                references: digest(&self.listings),
+                references: digest(self.plan, &self.listings),
             },
             steps: if saves { self.journal.take_unsaved() } else { Vec::new() },
             sources: self.readers.iter().map(|reader| reader.describe(self.plan)).chain(references).collect(),

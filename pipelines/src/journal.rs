@@ -1,6 +1,6 @@
 //! The order in which things were read, which a rebuild follows.
 //!
-//! Logs are noted only by how far they had come when a file or a repair came between their messages.
+//! Logs are noted only by how far they had come when a file, a repair or another log came between their messages.
 
 use std::collections::BTreeMap;
 

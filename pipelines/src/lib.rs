@@ -11,6 +11,7 @@ mod archive;
 mod catch_up;
 mod checkpoint;
 mod commit;
+mod decide;
 pub mod engine;
 pub mod feed;
 mod follow;
@@ -29,6 +30,7 @@ pub mod repairs;
 mod restore;
 mod run;
 mod start;
+mod status;
 mod summary;
 mod tally;
 
@@ -66,7 +68,7 @@ pub enum Error {
     #[error("this run is fenced: one that started later has taken over {0}")]
     Fenced(String),
     #[error(
-        "the sink `{0}` no longer holds what this run gave it\n  hint: see that no other pipeline writes to it, and start again"
+        "the sink `{0}` no longer holds what this run gave it\n  hint: start again, which gives it its tables whole; see that no other pipeline writes to it"
     )]
     SinkMoved(String),
     #[error("{message}\n  hint: {hint}")]

@@ -62,6 +62,20 @@ impl Reader {
         describe(&self.name, url, &self.position)
     }
 
+    /// For a rebuild: drops the topics that are no longer read, or are not the ones that were.
+    pub fn forget_lost_topics(&mut self, ahead: &[Mark]) {
+        let [Mark::Offsets(ends)] = ahead else { return self.position.offsets.clear() };
+        for (topic, _) in
+            self.position.offsets.extract_if(.., |topic, at| ends.get(topic).is_none_or(|end| end.id != at.id))
+        {
+            tracing::warn!(
+                source = self.name,
+                topic,
+                "the messages that were read of this topic are not in the rebuild"
+            );
+        }
+    }
+
     /// Also gives what lies ahead of it now.
     pub fn connect(
         &self,

@@ -55,29 +55,31 @@ pub(crate) fn restore(
     Ok(())
 }
 
+/// A record that had reached no `aggregate` goes to all that read its source.
+pub(crate) fn pass_for(plan: &Plan, aggregate: Option<usize>, evidence: &Evidence, delivery: Delivery) -> Option<Pass> {
+    let source = plan.sources.iter().position(|source| source.name == evidence.source())?;
+    let readers = (0..plan.aggregates.len()).filter(|&aggregate| plan.aggregates[aggregate].sources.contains(&source));
+    Some(match aggregate {
+        Some(aggregate) => Pass { source, aggregates: vec![aggregate], delivery },
+        None => Pass { source, aggregates: readers.collect(), delivery: Delivery::First },
+    })
+}
+
+pub(crate) fn originals(pieces: &[&Evidence]) -> Result<Records, SourceError> {
+    Evidence::records(pieces)
+        .map_err(|cause| SourceError::Unreadable { file: pieces[0].position(), cause: cause.to_string() })
+}
+
 /// In the order given.
 pub(crate) fn deliver_again(plan: &Arc<Plan>, records: Vec<Again>, delivery: Delivery, feed: &Feed) -> ControlFlow<()> {
     let is_alike = |left: &Again, right: &Again| {
         left.aggregate == right.aggregate && Arc::ptr_eq(left.evidence.layout(), right.evidence.layout())
     };
     for batch in records.chunk_by(is_alike).flat_map(|alike| alike.chunks(BATCH_ROWS)) {
-        let Some(source) = plan.sources.iter().position(|source| source.name == batch[0].evidence.source()) else {
-            continue;
-        };
-        let (pass, versions) = match batch[0].aggregate {
-            Some(aggregate) => (
-                Pass { source, aggregates: vec![aggregate], delivery },
-                batch.iter().map(|again| again.version).collect(),
-            ),
-            None => {
-                let readers = (0..plan.aggregates.len())
-                    .filter(|&aggregate| plan.aggregates[aggregate].sources.contains(&source));
-                (Pass { source, aggregates: readers.collect(), delivery: Delivery::First }, Vec::new())
-            }
-        };
-        let originals = Evidence::records(&batch.iter().map(|again| &again.evidence).collect::<Vec<_>>());
-        let originals = originals
-            .map_err(|cause| SourceError::Unreadable { file: batch[0].evidence.position(), cause: cause.to_string() });
+        let Some(pass) = pass_for(plan, batch[0].aggregate, &batch[0].evidence, delivery) else { continue };
+        let (source, versions) =
+            (pass.source, batch.iter().filter(|again| again.aggregate.is_some()).map(|again| again.version).collect());
+        let originals = originals(&batch.iter().map(|again| &again.evidence).collect::<Vec<_>>());
         let plan = plan.clone();
         let expand = move || Ok(Records { versions, ..foldline_sources::expand(&plan.sources[source], originals?)? });
         feed.push(&Target::Events(pass), Chunk::new(std::iter::once_with(expand), 0))?;

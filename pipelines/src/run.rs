@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use foldline_operators::counts::Counts;
 use foldline_plan::Plan;
+use foldline_plan::files::Location;
 use foldline_stores::Patience;
 
 use crate::ages::Ages;
@@ -59,7 +60,9 @@ impl Run {
 
     pub fn execute(self, report: &dyn Fn(Progress)) -> Result<Summary, Error> {
         let (started, plan, health, patience) = (Instant::now(), &self.plan, &*self.health, &self.health.patience);
-        let saves = self.follows || plan.checkpoints.is_some();
+        // Otherwise a replay would undo the repairs that were made to a run's tables.
+        let has_run = matches!(&plan.default_checkpoints, Location::Local(folder) if folder.exists());
+        let saves = self.follows || plan.checkpoints.is_some() || has_run;
         let outlets = Outlet::open_all(plan, patience)?;
         let references = plan
             .references
@@ -71,11 +74,12 @@ impl Run {
         let Start { manifest, mut journal, findings, earlier_steps, has_same_rules } = start.unwrap_or_default();
         let folder = checkpoints.as_ref().map(|checkpoints| checkpoints.folder.clone());
 
-        let readers = readers(plan, &manifest.read, &journal);
+        let mut readers = readers(plan, &manifest.read, &journal);
         let connected = readers.iter().map(|reader| reader.connect(plan, earlier_steps.is_some(), patience));
         let (mut connectors, ahead): (Vec<_>, Vec<_>) = connected.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         readers.iter().for_each(|reader| health.add_reader(&reader.name, &reader.position.offsets));
         if let Some(steps) = earlier_steps {
+            readers.iter_mut().zip(&ahead).for_each(|(reader, ahead)| reader.forget_lost_topics(ahead));
             journal = Journal::to_retake(still_possible(steps, &readers, &ahead));
         }
         let watches: Vec<_> = connectors.iter().map(|connector| connector.watch()).collect();
@@ -106,7 +110,7 @@ impl Run {
             unpublished: Vec::new(),
             restored: Vec::new(),
         };
-        let is_exact = has_same_rules && manifest.read.references == digest(&listings);
+        let is_exact = has_same_rules && manifest.read.references == digest(plan, &listings);
         if saves {
             committer.take_over_sinks(is_exact)?;
         }

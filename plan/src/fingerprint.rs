@@ -104,7 +104,7 @@ impl Fingerprint {
             // A rejected record keeps only the columns that were read.
             let read = source.envelope.iter().filter(|column| column.used && column.formula.is_none());
             let read: Vec<_> = read.map(|column| column.field.name().as_str()).collect();
-            let keys = digest(entry, &["type", "filter", "envelope", "delimiter", "columns"]);
+            let keys = digest(entry, &["type", "filter", "envelope", "format", "delimiter", "columns"]);
             add("sources", entry, hash(&format!("{keys} {} {}", source.first_version, read.join(" "))));
         }
         for entry in root.entries("views") {

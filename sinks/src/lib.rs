@@ -91,6 +91,10 @@ pub enum SinkError {
     )]
     ForeignTopic(String),
     #[error(
+        "one of the topics `{0}` has been deleted during the run\n  hint: start again, which sends the tables whole"
+    )]
+    TopicsReplaced(String),
+    #[error(
         "{location} holds the output of the pipeline `{pipeline}`\n  hint: give each pipeline a folder of its own, or empty this one"
     )]
     OtherPipeline { location: String, pipeline: String },

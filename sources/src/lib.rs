@@ -134,13 +134,13 @@ pub enum SourceError {
     #[error("{file} does not fit `{name}`: {problem}")]
     Mismatch { name: String, file: String, problem: Box<Problem> },
     #[error(
-        "{file} of `{name}` has changed since it was read, and its events have no versions to tell old from new\n  hint: run with --rebuild, and put new events in new files"
+        "{file} of `{name}` has changed or moved since it was read, and its events have no versions to tell old from new\n  hint: undo that, or run with --rebuild; put new events in new files"
     )]
     Changed { name: String, file: String },
     #[error("{file} of `{name}` is no longer there\n  hint: run with --rebuild to go on with the files that are")]
     Gone { name: String, file: String },
     #[error(
-        "offsets {} to {} of `{topic}`, partition {partition}, were deleted before they were read, and no archive holds them\n  hint: name an `archive` that has them; or, if another source covers them or their loss is accepted, set accept_expired = true",
+        "offsets {} to {} of `{topic}`, partition {partition}, are needed and have been deleted, and no archive holds them\n  hint: name an `archive` that has them; or, if another source covers them or their loss is accepted, set accept_expired = true",
         offsets.start, offsets.end - 1
     )]
     Expired { topic: String, partition: usize, offsets: Range<i64> },

@@ -198,6 +198,13 @@ fn a_sink_that_is_new_or_emptied_or_whose_reference_changed_gets_its_tables_whol
     assert_eq!([project.table("wallet"), project.table("named")], [vec!["A|1|1.00", "B|1|2.00"], vec!["first|1.00"]]);
     project.write("owners.csv", "id,name\nB,second\n").write("log/2.json", added("B", 2, "2")).replay(0);
     assert_eq!([project.table("wallet"), project.table("named")], [vec!["A|1|1.00", "B|2|4.00"], vec!["second|4.00"]]);
+    std::fs::remove_dir_all(project.path("out/data")).unwrap();
+    project.replay(0);
+    assert_eq!(project.table("named"), ["second|4.00"]);
+    project
+        .write("pipeline.toml", text.replace("owners.csv'", "owners.csv'\ndelimiter = ';'\nheader = false"))
+        .replay(3);
+    assert_eq!((project.table("named").len(), project.table("foldline_errors").len()), (0, 2));
 }
 
 /// `FOLDLINE_WRITE_FIXTURES=1` makes the files of a new format. Those of a released one must never change.
@@ -228,4 +235,12 @@ fn checkpoints_of_every_format_still_open() {
     }
     assert_eq!(resumed.replay(3).counts(), whole.replay(3).counts());
     ledger::TABLES.into_iter().for_each(|table| assert_eq!(resumed.table(table), whole.table(table), "{table}"));
+}
+
+#[test]
+fn files_without_versions_are_not_read_twice_under_another_path() {
+    let project = Project::new(&(wallets() + "versions = 'arrival'"));
+    project.write("log/x/a.json", added("A", 1, "1")).replay(0);
+    project.write("pipeline.toml", project.read("pipeline.toml").replace("url = \"log\"", "url = 'log/x'"));
+    assert_has(&project.replay(1).error, &["a.json of `log` has changed or moved"]);
 }

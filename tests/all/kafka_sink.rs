@@ -75,3 +75,32 @@ fn a_topic_of_someone_else_is_left_alone() {
     assert_has(&project.write("log/1.json", added("B", 1, "1")).replay(1).error, &[&taken.name, "did not write"]);
     assert_eq!(taken.messages().len(), 1);
 }
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_huge_reject_does_not_stop_the_sink_and_a_null_key_is_its_own() {
+    let prefix = Topic::new(1);
+    let project = project(
+        &prefix,
+        "[views]\nnamed = \"SELECT nullif(aggregate_id, 'A') AS name, count(*) AS n FROM wallet GROUP BY 1\"",
+    );
+    let junk: String = (0..200_000).map(|_| format!("{:x}", rand::random::<u64>())).collect();
+    project.write("log/1.json", added("A", 1, "1") + &added("[null]", 1, "1") + &junk + "\n").replay(3);
+    assert_has(&values(&prefix, "foldline_rejects")[0], &[&format!("… ({} bytes", junk.len())]);
+    assert_eq!(values(&prefix, "named"), [r#"[null] {"name":null,"n":1}"#, r#"\[null] {"name":"[null]","n":1}"#]);
+    assert_has(&project.write("log/2.json", added(&junk, 1, "1")).replay(1).error, &[&junk[..20], "max.message.bytes"]);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_topic_that_is_replaced_during_a_run_is_noticed() {
+    let prefix = Topic::new(1);
+    let (project, topic) = (project(&prefix, "poll_interval = '20ms'"), prefix.beside(".wallet"));
+    let running = project.write("log/1.json", added("A", 1, "1")).start();
+    topic.delete();
+    topic.create(1);
+    project.put("log/2.json", added("B", 1, "1"));
+    assert_has(&running.ends(1).error, &[&topic.name, "start again"]);
+    project.replay(0);
+    assert_eq!(topic.last_values().len(), 2);
+}

@@ -50,7 +50,7 @@ fn a_replay_ends_after_an_aborted_transaction_and_before_an_open_one() {
     producer.abort_transaction(TIMEOUT).unwrap();
     begin(2, "10");
     assert_eq!(project.replay(0).counts(), [1, 1, 0, 0, 0, 0]);
-    assert_eq!(project.operate("status", &["--json"]).exits(0).json()["sources"][0]["events"], 0);
+    assert_eq!(project.operate("status", &["--json"]).json()["sources"][0]["events"], 0);
     producer.commit_transaction(TIMEOUT).unwrap();
     begin(3, "666");
     producer.abort_transaction(TIMEOUT).unwrap();
@@ -284,4 +284,25 @@ fn an_outage_of_the_brokers_is_waited_out() {
     topic.send(0, &[added("A", 2, "1")]);
     running.until_delivered(3);
     assert_eq!((running.stop(0).counts(), topic.beside(".out").last_values().len()), ([3, 3, 0, 0, 0, 0], 2));
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_rebuild_takes_two_sources_in_the_order_in_which_they_were_read() {
+    let (first, second) = (Topic::new(1), Topic::new(1));
+    let text = first.wallets().replace("[\"log\"]", "['old', 'log', 'other']").replace("50ms", "0ms");
+    let project = Project::new(&format!(
+        "{text}[sources.old]\ntype = 'files'\nurl = 'old'\n[sources.other]\n{}",
+        second.source()
+    ));
+    second.send(0, &[format!("\u{feff}{}", added("A", 1, "5"))]);
+    project.write("old/a.json", added("B", 1, "1")).replay(0);
+    first.send(0, &[added("A", 1, "900")]);
+    project.replay(3);
+    project.assert_durable(3);
+    assert_eq!(project.table("wallet")[0], "A|1|5.00");
+
+    first.delete();
+    first.create(1);
+    assert_has(&project.operate("replay", &["--rebuild"]).exits(0).error, &[&first.name, "not in the rebuild"]);
 }

@@ -164,7 +164,8 @@ fn a_running_pipeline_applies_repairs() {
     project.operate("skip", &["wallet", "A", "1", "--reason", "lost"]).exits(0);
     running.until("the repair", |status| status["counts"]["applied"] == 1);
     running.stop(0);
-    assert_eq!(project.table("wallet"), ["A|2|1.00"]);
+    project.replay(0);
+    assert_eq!(project.table("wallet"), ["A|2|1.00"], "a replay goes on from the run's checkpoint");
 }
 
 /// Enough wallets that their table is not small, in a file.
@@ -195,4 +196,17 @@ fn changes_are_appended_and_compacted_so_that_files_stay_few() {
     eventually("the compaction", || project.manifest().tables.pop().unwrap().changes.is_empty().then_some(()));
     eventually("the removal of old files", || (project.files("out/data").len() == 5).then_some(()));
     assert!(project.table("wallet").len() == 40_001 && project.read("out/athena/wallet/symlink.txt") != symlink);
+}
+
+#[test]
+fn a_file_that_is_being_written_at_the_start_is_not_read_in_part() {
+    let project =
+        Project::new(&(wallets().replace("poll_interval = '20ms'", "poll_interval = '3s'") + "envelope.payload = '*'"));
+    let start = "aggregate_id,version,event_type,amount\nA,1,Added,10";
+    let mut running = project.write("log/a.csv", start).spawn(&mut project.run_command(&[]));
+    running.until("its start", |_| true);
+    std::thread::sleep(Duration::from_millis(300));
+    project.put("log/a.csv", format!("{start}000\n"));
+    running.until_delivered(1);
+    assert_eq!((running.stop(0).counts(), project.table("wallet")), ([1, 1, 0, 0, 0, 0], vec!["A|1|10000.00".into()]));
 }

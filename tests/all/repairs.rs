@@ -196,3 +196,49 @@ fn dismissing_resolves_a_reject_or_a_stray_parked_event_for_good() {
     project.operate("status", &[]).exits(0);
     project.assert_durable(0);
 }
+
+#[test]
+fn a_correction_holds_whatever_it_changes_and_when_the_rules_do() {
+    let text = wallets().replace("set.balance", "require = 'occurred_at IS NOT NULL', set.balance");
+    let (project, timed) = (Project::new(&text), |event: String| {
+        event.replace("\"version\"", "\"occurred_at\":\"2026-01-01\",\"version\"")
+    });
+    project.write("log/a.json", timed(added("A", 1, "1")) + &added("A", 2, "10")).replay(3);
+    let correct = |record: String| {
+        project.write("fix", record).operate("redrive", &[&project.reject_id("poison"), "--record", "fix"])
+    };
+    for (record, fault) in [
+        (added("A", 2, "10,"), "malformed JSON"),
+        (added("A", 2, "null"), "amount is missing"),
+        ("null".into(), "skip"),
+    ] {
+        assert_has(&correct(record).exits(1).error, &[fault]);
+    }
+    correct(added("A", 2, "10")).exits(0);
+    assert_eq!(
+        (project.replay(3).counts(), project.rejects().len()),
+        ([3, 1, 0, 0, 2, 0], 1),
+        "the same record is poison again"
+    );
+    correct(timed(added("A", 2, "10"))).exits(0);
+    project.replay(0);
+    project.assert_durable(0);
+    project
+        .write("pipeline.toml", text.replace("{ amount =", "{ note = 'text null', amount ="))
+        .operate("replay", &["--rebuild"])
+        .exits(0);
+    assert_eq!(project.table("wallet"), ["A|2|11.00"]);
+}
+
+#[test]
+fn a_repair_of_poison_that_has_been_passed_meanwhile_does_nothing() {
+    let project = Project::new(&wallets());
+    project.write("log/a.json", added("A", 1, "null")).replay(3);
+    project
+        .write("fix", added("A", 2, "10"))
+        .operate("redrive", &[&project.reject_id("poison"), "--record", "fix"])
+        .exits(0);
+    assert_has(&project.write("log/b.json", added("A", 1, "1")).replay(0).error, &["changed nothing"]);
+    assert_eq!(project.table("wallet"), ["A|1|1.00"]);
+    project.assert_durable(0);
+}

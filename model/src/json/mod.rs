@@ -110,6 +110,8 @@ impl Members {
         let mut scanner = Scanner::new(text, arena);
         if scanner.peek() == b'{' {
             self.read_members(&mut scanner, values)?;
+        } else if let Some(text @ [b'{', ..]) = text.strip_prefix("\u{feff}".as_bytes()) {
+            return self.read(text, values, arena);
         } else if scanner.skip()? != b"null" {
             return Err(Malformed::NotAnObject);
         }

@@ -12,17 +12,19 @@ use arrow::datatypes::Schema;
 use foldline_model::evidence::Witness;
 use foldline_model::expr::Frame;
 use foldline_model::records::{Flaw, Form, Records};
+use foldline_model::render::escape_invalid;
+use foldline_model::row::Unpack;
 use foldline_model::{Arena, Datum, columns};
 use foldline_plan::Plan;
 use foldline_plan::binding::{Binding, Payload};
 use foldline_plan::mistake::Problem;
 use foldline_plan::source::{Source, envelope::*};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use self::aggregate::AggregateDecoder;
 pub use self::reference::ReferenceDecoder;
 use crate::findings::{self, Reason, optional};
-use crate::parcel::{Contents, Delivery, Stray, group, owner};
+use crate::parcel::{Contents, Delivery, Head, Stray, group, owner};
 
 /// One pass over a source. There are several only where aggregates list their sources in conflicting orders.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,8 +76,9 @@ impl Batch<'_> {
         let known =
             |column: usize| Some(self.envelope[column][row]).filter(|value| !value.is_error()).unwrap_or(Datum::Null);
         let subject = [optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
-        let identity = xxh3_128(&identity);
-        Stray { identity, row, reject: findings::reject(identity as u64, reason, detail, subject, &evidence) }
+        let identity = xxh3_128_with_seed(&identity, evidence.repair());
+        let id = subject[..3].iter().fold(evidence.identity(), |hash, part| part.hash(hash));
+        Stray { identity, id, row, reject: findings::reject(id, reason, detail, subject, &evidence) }
     }
 
     /// Why the record's envelope cannot be used, if it cannot.
@@ -107,6 +110,22 @@ impl Decoder {
             .map(|(index, aggregate)| AggregateDecoder::new(index, aggregate, source, &binding.payload))
             .collect();
         Ok(Decoder { plan, pass, binding, aggregates, arena: Arena::default() })
+    }
+
+    /// The aggregate id of one record, or why it would not reach a fold.
+    pub fn preview(&mut self, record: Records) -> Result<String, String> {
+        let (contents, text) = (self.decode(record, 1).remove(0), |value: Option<Datum>| {
+            escape_invalid(value.and_then(Datum::as_bytes).unwrap_or_default())
+        });
+        if let Some(stray) = contents.strays.first() {
+            return Err(text(stray.reject.iter().nth(1)));
+        }
+        let taken =
+            contents.deliveries.iter().find(|taken| !taken.heads.is_empty()).ok_or("the source would skip it")?;
+        match Unpack::new(&taken.bodies).last() {
+            Some(Datum::Error(why)) if taken.heads[0].rule == Head::POISON => Err(why.into()),
+            _ => Ok(text(Unpack::new(&taken.bodies).next())),
+        }
     }
 
     /// What each of `workers` gets of the records.

@@ -93,7 +93,13 @@ impl Docket {
             Row::pack([&row[..], &identity.to_le_bytes(), &evidence].map(Datum::Text))
         });
         let ((group, root), value) = (case.home, value.unwrap_or_default());
-        self.note(Entry { kind: Kind::Reject, group, root, key: &id.to_le_bytes(), value: &value, log: &[] });
+        let key = [&id.to_le_bytes()[..], &identity.to_le_bytes()].concat();
+        self.note(Entry { kind: Kind::Reject, group, root, key: &key, value: &value, log: &[] });
+    }
+
+    /// Two rejects have the same hash only if the same bytes were judged by different rules or in different folders.
+    pub fn free_id(&self, hash: u64) -> u64 {
+        (0..).map(|turn| hash.wrapping_add(turn)).find(|id| !self.open.contains_key(id)).unwrap_or(hash)
     }
 
     /// Files a new reject.

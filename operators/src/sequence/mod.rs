@@ -4,7 +4,7 @@
 //! - Deliveries come in source order, so every verdict is the same for any number of workers.
 //! - Nothing is parked at or below an aggregate's `next`.
 //! - The work for one delivery does not grow with the length of its aggregate's history.
-//! - In each tick an aggregate retracts at most one state row and inserts at most one.
+//! - Between two repairs in a tick, an aggregate retracts at most one state row and inserts at most one.
 
 mod changes;
 mod docket;
@@ -169,7 +169,7 @@ impl Sequencer {
             } else {
                 head
             };
-            match self.judge(slot, head, body, &mut inputs, context) {
+            match self.judge(slot, head, body, *delivery == Delivery::Again, &mut inputs, context) {
                 Verdict::Settled => {}
                 Verdict::Reject(reason, detail) => {
                     self.reject(slot, head, reason, &detail, witness.evidence(head.row as usize, body), context);
@@ -234,6 +234,7 @@ impl Sequencer {
         slot: usize,
         head: &Head,
         body: &'a [u8],
+        is_repair: bool,
         inputs: &mut Vec<Datum<'a>>,
         context: &mut Context,
     ) -> Verdict {
@@ -242,7 +243,7 @@ impl Sequencer {
         let by_arrival = context.aggregate.by_arrival;
         let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash) };
         let was_applied = seen == Some(check) && head.version < next && head.rule != Head::POISON;
-        if was_applied || rejects.as_ref().is_some_and(|rejects| rejects.knows(head)) {
+        if was_applied || rejects.as_ref().is_some_and(|rejects| !is_repair && rejects.knows(head)) {
             context.changes.counts.duplicates += 1;
             return Verdict::Settled;
         }
@@ -324,11 +325,11 @@ impl Sequencer {
         evidence: Evidence,
         context: &mut Context,
     ) -> u64 {
-        let (version, content) = (head.version, head.content_hash);
-        let id = xxh3_64_with_seed(
-            [head.key_hash, version as u64, content].map(u64::to_le_bytes).as_flattened(),
-            self.root.into(),
-        );
+        // A correction may have the content of the reject that it replaces.
+        let (version, content) = (head.version, head.content_hash ^ evidence.repair());
+        let parts = [head.key_hash, version as u64, evidence.identity()];
+        let id =
+            context.docket.free_id(xxh3_64_with_seed(parts.map(u64::to_le_bytes).as_flattened(), self.root.into()));
         let mut ids = Unpack::new(evidence.attached());
         let [key, event_id] = std::array::from_fn(|_| ids.next().unwrap_or(Datum::Null));
         let event_id = if let Datum::Int(column) = event_id { evidence.column(column as usize) } else { event_id };
@@ -368,7 +369,7 @@ impl Sequencer {
                 context.changes.counts.parked -= 1;
                 context.changes.counts.released += 1;
                 if let Verdict::Reject(reason, detail) =
-                    self.judge(slot, &head, evidence.attached(), &mut Vec::new(), context)
+                    self.judge(slot, &head, evidence.attached(), false, &mut Vec::new(), context)
                 {
                     self.reject(slot, &head, reason, &detail, evidence, context);
                 }

@@ -3,13 +3,28 @@
 use std::collections::{BTreeMap, HashMap};
 
 use foldline_model::row::Unpack;
-use foldline_model::{Row, render};
+use foldline_model::{Datum, Row, render};
+use foldline_plan::sink::Findings;
 use foldline_plan::table::Table;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{Changes, SinkError};
 
 /// A member of a value whose key more than one row has.
 const COPIES: &str = "foldline_copies";
+const NULL_KEY: &str = "[null]";
+/// Findings quote bad records, and one that is too large for a message must not stop the pipeline.
+const FINDING_TEXT_BYTES: usize = 32 << 10;
+
+/// The start of a long text, and a hash that keeps it apart from others.
+fn cut(text: &str) -> String {
+    format!(
+        "{}… ({} bytes, {:016x})",
+        &text[..text.floor_char_boundary(FINDING_TEXT_BYTES)],
+        text.len(),
+        xxh3_64(text.as_bytes())
+    )
+}
 
 pub(super) struct Encoder {
     pub table: Table,
@@ -17,6 +32,8 @@ pub(super) struct Encoder {
     key: Vec<usize>,
     /// What comes before each column's value.
     members: Vec<String>,
+    /// Longer texts are cut.
+    text_bytes: usize,
     /// All rows by their keys, unless keys are known to be unique.
     rows: Option<HashMap<Row, BTreeMap<Row, isize>>>,
 }
@@ -33,6 +50,11 @@ impl Encoder {
         };
         Encoder {
             key,
+            text_bytes: if Findings::ALL.iter().any(|kind| kind.table().name == table.name) {
+                FINDING_TEXT_BYTES
+            } else {
+                usize::MAX
+            },
             members: table.fields.iter().enumerate().map(member).collect(),
             rows: (!table.is_unique).then(HashMap::new),
             table,
@@ -78,8 +100,12 @@ impl Encoder {
                 now = rows.get(&key).and_then(|same| Some((&same.first_key_value()?.0[..], same.values().sum())));
             }
             let types = self.key.iter().map(|&column| self.table.fields[column].data_type());
-            let text = render::key(key.iter().zip(types))
-                .unwrap_or_else(|| if self.key.is_empty() { "[]" } else { "[null]" }.into());
+            let text = match render::key(key.iter().zip(types)) {
+                None => if self.key.is_empty() { "[]" } else { NULL_KEY }.into(),
+                Some(text) if self.key.len() == 1 && text.trim_start_matches('\\') == NULL_KEY => format!("\\{text}"),
+                Some(text) if text.len() > self.text_bytes => cut(&text),
+                Some(text) => text,
+            };
             let Some((row, copies)) = now else {
                 send(&text, None)?;
                 continue;
@@ -87,7 +113,11 @@ impl Encoder {
             value.clear();
             for ((member, field), datum) in self.members.iter().zip(&self.table.fields).zip(Unpack::new(row)) {
                 value.push_str(member);
-                render::json(datum, field.data_type(), &mut value);
+                let short = datum
+                    .as_bytes()
+                    .filter(|text| text.len() > self.text_bytes)
+                    .map(|text| cut(&String::from_utf8_lossy(text)));
+                render::json(short.as_deref().map_or(datum, Datum::text), field.data_type(), &mut value);
             }
             if copies > 1 {
                 value.push_str(&format!(",\"{COPIES}\":{copies}"));

@@ -1,7 +1,7 @@
 //! The `kafka` sink: one topic for each table, and one transaction for each epoch.
 //!
 //! The cursor is the metadata of a consumer group's offset in each topic, which the same transaction
-//! commits. So it goes when its topic is deleted, and the table is then sent whole.
+//! commits. It names the topic's id, so a topic that is created again gets its table whole.
 
 mod held;
 mod messages;
@@ -33,6 +33,7 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 struct StoredCursor {
     foldline_format: u32,
     table: String,
+    topic_id: String,
     cursor: Option<Cursor>,
 }
 
@@ -42,6 +43,8 @@ pub(crate) struct KafkaSink {
     identity: String,
     connection: Connection,
     topics: Vec<String>,
+    /// As of the last reading of the cursor.
+    topic_ids: Vec<String>,
     encoders: Vec<Encoder>,
     client: Arc<Client>,
     group: Arc<Client>,
@@ -60,12 +63,17 @@ impl KafkaSink {
             pipeline: pipeline.into(),
             connection: connection.clone(),
             topics: topics.into(),
+            topic_ids: Vec::new(),
             encoders: tables.into_iter().map(Encoder::new).collect(),
             client: Client::connect(connection, None)?,
             group: Client::connect(connection, Some(connection.property("group.id").unwrap_or(&identity)))?,
             producer: None,
             identity,
         })
+    }
+
+    fn topic_ids(&self) -> Result<Vec<String>, KafkaError> {
+        Ok(self.client.describe(&self.topics, TIMEOUT)?.into_iter().map(|(id, _)| id).collect())
     }
 
     fn send(
@@ -101,6 +109,11 @@ impl KafkaSink {
                 producer.context().failed(format!("commit to `{}`", self.topics.join("`, `")), &error)
             })
         };
+        match self.topic_ids() {
+            Ok(ids) if ids == self.topic_ids => {}
+            Ok(_) | Err(KafkaError::NoTopic { .. }) => return Err(SinkError::TopicsReplaced(self.topics.join("`, `"))),
+            Err(error) => return Err(error.into()),
+        }
         let held = self.topics.iter().map(|topic| {
             if epoch.is_whole { held::held(&self.client, topic, &self.pipeline) } else { Ok(Default::default()) }
         });
@@ -108,9 +121,8 @@ impl KafkaSink {
         let (number, mut cursors) =
             (epoch.cursor.as_ref().map_or(0, |cursor| cursor.epoch).to_string(), TopicPartitionList::new());
         producer.begin_transaction().map_err(failed)?;
-        for (((topic, encoder), changes), mut held) in
-            self.topics.iter().zip(&self.encoders).zip(&epoch.tables).zip(held)
-        {
+        for (index, mut held) in held.into_iter().enumerate() {
+            let (topic, encoder, changes) = (&self.topics[index], &self.encoders[index], epoch.tables[index]);
             encoder.encode(changes, |key, value| match held.remove(key.as_bytes()).zip(value) {
                 Some((hash, value)) if hash == xxh3_128(value.as_bytes()) => Ok(()),
                 _ => self.send(producer, topic, &number, key.as_bytes(), value),
@@ -119,6 +131,7 @@ impl KafkaSink {
             let stored = StoredCursor {
                 foldline_format: FORMAT_VERSION,
                 table: encoder.table.name.clone(),
+                topic_id: self.topic_ids[index].clone(),
                 cursor: epoch.cursor.clone(),
             };
             let mut element = cursors.add_partition(topic, 0);
@@ -140,12 +153,16 @@ impl KafkaSink {
 
 impl Connector for KafkaSink {
     fn cursor(&mut self) -> Result<Option<Cursor>, SinkError> {
+        self.topic_ids = match self.topic_ids() {
+            Err(KafkaError::NoTopic { .. }) => return Ok(None),
+            ids => ids?,
+        };
         let failed = |error| self.group.context().failed("read the sink's cursor", &error);
         let mut asked = TopicPartitionList::new();
         self.topics.iter().for_each(|topic| asked.add_partition_range(topic, 0, 0));
         let answers = self.group.consumer.committed_offsets(asked, TIMEOUT).map_err(failed)?;
         let mut cursors = Vec::new();
-        for (topic, encoder) in self.topics.iter().zip(&self.encoders) {
+        for ((topic, id), encoder) in self.topics.iter().zip(&self.topic_ids).zip(&self.encoders) {
             let answer = answers.find_partition(topic, 0);
             answer.iter().try_for_each(|answer| answer.error()).map_err(failed)?;
             let stored = answer.and_then(|answer| serde_json::from_str::<StoredCursor>(answer.metadata()).ok());
@@ -155,7 +172,11 @@ impl Connector for KafkaSink {
                     version: stored.foldline_format,
                 });
             }
-            cursors.push(stored.filter(|stored| stored.table == encoder.table.name).and_then(|stored| stored.cursor));
+            cursors.push(
+                stored
+                    .filter(|stored| stored.table == encoder.table.name && stored.topic_id == *id)
+                    .and_then(|stored| stored.cursor),
+            );
         }
         cursors.dedup();
         Ok(cursors.pop().filter(|_| cursors.is_empty()).flatten())

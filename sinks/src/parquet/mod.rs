@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use foldline_plan::sink::Folder;
 use foldline_plan::table::Table;
 use foldline_stores::manifest::{Cursor, Manifest, TableEntry};
-use foldline_stores::{Patience, Store, block_on, in_background};
+use foldline_stores::{Patience, Store, at_once, block_on, in_background};
 
 use self::compact::Compactor;
 use self::data::{Writer, in_parallel};
@@ -82,6 +82,14 @@ impl ParquetSink {
         })
     }
 
+    /// The last manifest's cursor, unless one of its files has gone.
+    fn whole_cursor(&self) -> Result<Option<Cursor>, SinkError> {
+        let Some(manifest) = self.manifest().filter(|manifest| manifest.cursor.is_some()) else { return Ok(None) };
+        let files = manifest.tables.iter().flat_map(TableEntry::all_files);
+        let found = block_on(at_once(files.map(|file| self.ledger.records.store.head(&file.path))))?;
+        Ok(manifest.cursor.clone().filter(|_| found.iter().all(Option::is_some)))
+    }
+
     fn commit(&mut self, manifest: Manifest) -> Result<(), SinkError> {
         let written_at = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
         block_on(self.ledger.commit(Manifest { written_at, ..manifest }, self.compactor.running_commit(), &self.tables))
@@ -115,14 +123,14 @@ impl ParquetSink {
 impl Connector for ParquetSink {
     fn cursor(&mut self) -> Result<Option<Cursor>, SinkError> {
         block_on(self.ledger.read_latest())?;
-        Ok(self.manifest().and_then(|manifest| manifest.cursor.clone()))
+        self.whole_cursor()
     }
 
     fn take_over(&mut self) -> Result<Option<Cursor>, SinkError> {
         // The files of a compaction that began before may be deleted as another writer's leftovers.
         self.compactor = Compactor::default();
         block_on(self.ledger.take_over(&self.tables))?;
-        let cursor = self.manifest().and_then(|manifest| manifest.cursor.clone());
+        let cursor = self.whole_cursor()?;
         if cursor.is_some() {
             block_on(self.ledger.point(&self.tables))?;
         }

@@ -69,6 +69,11 @@ impl Survey {
         Ok(())
     }
 
+    /// Whether it has seen more than a stray message or two.
+    pub fn is_telling(&self) -> bool {
+        self.records >= 100
+    }
+
     pub fn conclude(&self) -> Result<(), SourceError> {
         let (Some(place), Some((requirement, column))) = (&self.place, self.unmet()) else { return Ok(()) };
         Err(SourceError::Mismatch {

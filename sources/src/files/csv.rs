@@ -86,6 +86,7 @@ impl Parser for Csv {
             match line.read(record) {
                 width if width == self.width => batch
                     .push(self.selected.iter().map(|&index| Some(line.cell(index)).filter(|cell| !cell.is_empty()))),
+                0 => batch.push_flaw(Flaw::Unreadable("it is not one row".into())),
                 width => batch.push_flaw(Flaw::Unreadable(format!(
                     "the row has {width} cells, and there are {} columns",
                     self.width

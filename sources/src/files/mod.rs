@@ -13,7 +13,8 @@ mod partition;
 mod split;
 mod text;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -92,10 +93,36 @@ impl FilesSource {
     /// A file that has changed is read again, and sequencing drops the events that it had before.
     fn unread(&self, mut files: Vec<SourceFile>) -> Result<Vec<SourceFile>, SourceError> {
         files.retain(|file| self.read.get(&file.path) != Some(file));
-        match files.iter().find(|file| self.is_read_once && self.read.contains_key(&file.path)) {
-            Some(file) => Err(SourceError::Changed { name: self.name.clone(), file: file.path.clone() }),
-            None => Ok(files),
+        if self.is_read_once && !files.is_empty() {
+            let mut gone = HashMap::<u64, Vec<&SourceFile>>::new();
+            self.read
+                .values()
+                .filter(|read| !self.listed.contains_key(&read.path))
+                .for_each(|read| gone.entry(read.bytes).or_default().push(read));
+            let has_moved = |file: &SourceFile| {
+                let is_same = |read: &&SourceFile| {
+                    read.etag == file.etag
+                        || Path::new(&read.path).ends_with(&file.path)
+                        || Path::new(&file.path).ends_with(&read.path)
+                };
+                gone.get(&file.bytes).is_some_and(|gone| gone.iter().any(is_same))
+            };
+            if let Some(file) = files.iter().find(|file| self.read.contains_key(&file.path) || has_moved(file)) {
+                return Err(SourceError::Changed { name: self.name.clone(), file: file.path.clone() });
+            }
         }
+        Ok(files)
+    }
+
+    /// The unread files that are whole. On disk a file can be seen while it is written, so it must be as it was `seen` before.
+    fn whole(&mut self, seen: &mut HashSet<SourceFile>) -> Result<Vec<Mark>, SourceError> {
+        let listed = self.list()?;
+        let unread = self.unread(listed)?;
+        let is_whole =
+            |file: &&SourceFile| file.bytes > 0 && (!self.listed[&file.path].0.is_local() || seen.contains(*file));
+        let marks = unread.iter().filter(is_whole).cloned().map(Mark::File).collect();
+        *seen = unread.into_iter().collect();
+        Ok(marks)
     }
 
     /// Parses the original columns of records of this source.
@@ -119,8 +146,17 @@ impl FilesSource {
 
 impl Connector for FilesSource {
     fn ahead(&mut self) -> Result<Vec<Mark>, SourceError> {
-        let files = if self.read.is_empty() && !self.patience.is_endless() { self.list_some()? } else { self.list()? };
-        Ok(self.unread(files)?.into_iter().map(Mark::File).collect())
+        let listed = if self.read.is_empty() && !self.patience.is_endless() { self.list_some()? } else { self.list()? };
+        let unread = self.unread(listed)?;
+        let is_fresh = |file: &SourceFile| {
+            let (store, file) = &self.listed[&file.path];
+            store.is_local() && !file.modified.elapsed().is_ok_and(|age| age >= self.files.poll_interval)
+        };
+        if !(self.patience.is_endless() && unread.iter().any(is_fresh)) {
+            return Ok(unread.into_iter().map(Mark::File).collect());
+        }
+        self.pause();
+        self.whole(&mut unread.into_iter().collect())
     }
 
     fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {
@@ -166,16 +202,9 @@ impl Connector for FilesSource {
     }
 
     fn follow(&mut self, take: Take) -> Result<(), SourceError> {
-        let mut seen: HashMap<String, SourceFile> = HashMap::new();
+        let mut seen = HashSet::new();
         while self.pause() {
-            let listed = self.list()?;
-            let unread = self.unread(listed)?;
-            // On disk a file can be seen while it is written, so it must first stay the same for a while.
-            let is_whole = |file: &&SourceFile| {
-                file.bytes > 0 && (!self.listed[&file.path].0.is_local() || seen.get(&file.path) == Some(file))
-            };
-            let marks: Vec<_> = unread.iter().filter(is_whole).cloned().map(Mark::File).collect();
-            seen = unread.into_iter().map(|file| (file.path.clone(), file)).collect();
+            let marks = self.whole(&mut seen)?;
             self.read(&marks, take)?;
         }
         Ok(())

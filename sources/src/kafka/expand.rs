@@ -17,7 +17,7 @@ use crate::cells::{self, Cells, Parser};
 pub(crate) struct Expander {
     members: Json,
     attributes: Vec<Attribute>,
-    /// Whether a value that is no JSON object still has an envelope, and so is poison rather than unreadable.
+    /// Whether a value that is no JSON object still has an envelope, and so is left to its rule.
     is_envelope_apart: bool,
 }
 
@@ -68,9 +68,8 @@ impl Expander {
         self.members.parse(&mut values.iter().map(|value| value.unwrap_or(b"null")), &mut cells);
         let (mut columns, mut flaws) = cells.finish();
         if self.is_envelope_apart {
-            // An empty value stays unreadable, as an empty payload would be taken for one without fields.
-            let is_poison = |value: &[u8]| !value.is_empty() && member_names(value).is_none();
-            flaws.retain(|(row, flaw)| matches!(flaw, Flaw::Tombstone) || !is_poison(values.value(*row as usize)));
+            let is_other = |value: &[u8]| member_names(value).is_none();
+            flaws.retain(|(row, flaw)| matches!(flaw, Flaw::Tombstone) || !is_other(values.value(*row as usize)));
         }
 
         let mut fields: Vec<_> = cells::fields(&self.members).collect();

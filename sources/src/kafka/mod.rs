@@ -166,7 +166,13 @@ impl KafkaSource {
         if !self.topics.accept_expired {
             return Err(SourceError::Expired { topic: topic.into(), partition, offsets: *next..to });
         }
-        tracing::warn!(topic, partition, from = *next, to = to - 1, "passing over offsets that were deleted unread");
+        tracing::warn!(
+            topic,
+            partition,
+            from = *next,
+            to = to - 1,
+            "passing over offsets that neither the topic nor an archive holds"
+        );
         *next = to;
         let _ = take(Piece::Lost { topic: topic.into(), partition, to });
         Ok(())
@@ -223,7 +229,10 @@ impl Connector for KafkaSource {
                 return Ok(());
             }
         }
-        self.survey.iter().try_for_each(Survey::conclude)
+        self.survey
+            .iter()
+            .filter(|survey| survey.is_telling() || !self.patience.is_endless())
+            .try_for_each(Survey::conclude)
     }
 
     fn follow(&mut self, take: Take) -> Result<(), SourceError> {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use foldline_model::render::excerpt;
 use foldline_plan::kafka::Connection;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
@@ -48,7 +49,7 @@ pub struct Context {
     /// The last error of a connection, and whether it was about who we or the broker are.
     last_error: Mutex<Option<(String, bool)>>,
     has_connected: AtomicBool,
-    /// Why a message was not delivered.
+    /// Why a message was not delivered, and which.
     undelivered: Mutex<Option<(NativeError, String)>>,
 }
 
@@ -104,6 +105,10 @@ impl Context {
         self.last_error.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
+    fn is_failing(&self) -> bool {
+        self.last_error.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+
     /// Credentials that have never worked are a mistake, not an outage.
     fn is_refused(&self) -> bool {
         let last = self.last_error.lock().unwrap_or_else(PoisonError::into_inner);
@@ -139,6 +144,9 @@ impl Context {
             (!is_final && !self.is_refused(), self.last_error.lock().unwrap_or_else(PoisonError::into_inner).clone());
         let cause = match error {
             NativeError::ClientConfig(_, _, name, _) => format!("the property `{name}` is wrong"),
+            _ if code == Some(MessageSizeTooLarge) => {
+                format!("{error}\n  hint: raise the topic's max.message.bytes, or leave the table out of the sink")
+            }
             _ => last.map_or(error.to_string(), |last| format!("{error}; {}", last.0)),
         };
         KafkaError::Request {
@@ -152,7 +160,7 @@ impl Context {
     /// Fails if a message has not been delivered.
     pub fn check_deliveries(&self) -> Result<(), KafkaError> {
         let undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).take();
-        undelivered.map_or(Ok(()), |(error, topic)| Err(self.failed(format!("write to `{topic}`"), &error)))
+        undelivered.map_or(Ok(()), |(error, action)| Err(self.failed(action, &error)))
     }
 }
 
@@ -184,7 +192,12 @@ impl ProducerContext for Context {
     fn delivery(&self, outcome: &DeliveryResult, (): ()) {
         if let Err((error, message)) = outcome {
             let mut undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner);
-            undelivered.get_or_insert_with(|| (error.clone(), message.topic().into()));
+            undelivered.get_or_insert_with(|| {
+                (
+                    error.clone(),
+                    format!("write the key {} to `{}`", excerpt(message.key().unwrap_or_default()), message.topic()),
+                )
+            });
         }
     }
 }
@@ -211,6 +224,7 @@ impl Client {
             ("check.crcs", "true"),
             ("fetch.queue.backoff.ms", "1"),
             ("fetch.error.backoff.ms", "100"),
+            ("fetch.wait.max.ms", "100"),
             ("queued.min.messages", "10000"),
             ("queued.max.messages.kbytes", "16384"),
             ("fetch.max.bytes", "2097152"),

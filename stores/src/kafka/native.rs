@@ -17,6 +17,9 @@ use rdkafka::types::RDKafkaAdminOp as AdminOp;
 
 use super::Client;
 
+/// How long a request may take while connections fail.
+const FAILING_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// An object of the library's, and the function that frees it.
 struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
 
@@ -63,7 +66,8 @@ fn ask(
         checked(rd_kafka_AdminOptions_set_request_timeout(options.0, timeout.as_millis() as c_int, null_mut(), 0))?;
         send(handle(client), options.0, queue.0);
         let started = Instant::now();
-        while started.elapsed() < 2 * timeout && !client.context().is_refused() {
+        let limit = || if client.context().is_failing() { FAILING_TIMEOUT } else { 2 * timeout };
+        while started.elapsed() < limit() && !client.context().is_refused() {
             let event = Owned(rd_kafka_queue_poll(queue.0, 100), rd_kafka_event_destroy);
             if !event.0.is_null() {
                 return checked(rd_kafka_event_error(event.0)).map(|()| event);

@@ -73,10 +73,10 @@ impl Topic {
         eventually("the partitions", || (self.partitions() == partitions).then_some(()));
     }
 
-    /// As retention would.
+    /// As retention would. The offset -1 is the end.
     pub fn expire_before(&self, partition: i32, offset: i64) {
         let mut offsets = TopicPartitionList::new();
-        offsets.add_partition_offset(&self.name, partition, Offset::Offset(offset)).unwrap();
+        offsets.add_partition_offset(&self.name, partition, Offset::from_raw(offset)).unwrap();
         block_on(self.admin().delete_records(&offsets, &AdminOptions::new())).unwrap().elements()[0].error().unwrap();
     }
 
