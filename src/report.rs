@@ -60,12 +60,10 @@ pub fn checked(path: &Path, plan: &Plan) -> String {
 }
 
 pub fn rate(summary: &Summary) -> String {
-    let per_second = HumanCount((summary.counts.deliveries as f64 / summary.seconds.max(1e-6)) as u64);
-    format!(
-        "{} in {:.2} s ({per_second} a second)",
-        count(summary.counts.deliveries, "delivery", "deliveries"),
-        summary.seconds
-    )
+    let (new, all) = (summary.new_deliveries, summary.counts.deliveries);
+    let per_second = HumanCount((new as f64 / summary.seconds.max(1e-6)) as u64);
+    let in_all = if new == all { String::new() } else { format!(", and {} in all", HumanCount(all)) };
+    format!("{} in {:.2} s ({per_second} a second){in_all}", count(new, "delivery", "deliveries"), summary.seconds)
 }
 
 pub fn outcomes(counts: &Counts) -> String {

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
@@ -96,7 +97,8 @@ class Pipeline:
             port = free.getsockname()[1]
         command = [str(FOLDLINE), "run", str(self.file), "--listen", f"127.0.0.1:{port}"]
         started = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        quiet = {**os.environ, "FOLDLINE_LOG": "warn"}
+        with subprocess.Popen(command, env=quiet, stdout=subprocess.DEVNULL) as process:
             try:
                 yield Service(process, port, started)
                 process.terminate()

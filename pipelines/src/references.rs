@@ -101,7 +101,7 @@ impl<'a> ReferenceReader<'a> {
     /// While they are missing or cannot be read, the table stays as it was, and that is a trouble.
     pub fn next_change(&mut self) -> Option<Work> {
         let (subject, mut seen) = (format!("the table `{}`", self.reference.table.name), None);
-        while self.source.pause() {
+        while self.source.pause(false) {
             let Reference { table, files, needs } = self.reference;
             self.source = FilesSource::new(&table.name, files, needs, &self.patience);
             let outcome = self.source.list_some().and_then(|listing| match seen.replace(listing.clone()) {

@@ -166,6 +166,6 @@ impl Run {
             });
             Ok(())
         })?;
-        Ok(Summary::new(plan, committer.manifest.counts, &committer.tally, started.elapsed()))
+        Ok(Summary::new(plan, [manifest.counts, committer.manifest.counts], &committer.tally, started.elapsed()))
     }
 }

@@ -16,6 +16,8 @@ use crate::tally::{Bag, Tally};
 pub struct Summary {
     #[serde(flatten)]
     pub counts: Counts,
+    /// The deliveries that a checkpoint did not have yet.
+    pub new_deliveries: u64,
     pub gaps: u64,
     pub unresolved_rejects: u64,
     pub breaks: u64,
@@ -40,7 +42,7 @@ pub struct Tolerated {
 }
 
 impl Summary {
-    pub(crate) fn new(plan: &Plan, counts: Counts, tally: &Tally, took: Duration) -> Summary {
+    pub(crate) fn new(plan: &Plan, [earlier, counts]: [Counts; 2], tally: &Tally, took: Duration) -> Summary {
         let example = |kind: Findings| {
             let values = tally.example(kind)?.iter().zip(kind.table().fields);
             Some((
@@ -53,6 +55,7 @@ impl Summary {
         let findings = tally.findings();
         Summary {
             counts,
+            new_deliveries: counts.deliveries.saturating_sub(earlier.deliveries),
             gaps: findings.gaps,
             unresolved_rejects: findings.unresolved_rejects,
             breaks: findings.breaks.iter().map(|breaks| breaks.count).sum(),

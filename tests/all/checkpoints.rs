@@ -170,7 +170,8 @@ fn a_rebuild_reads_files_in_the_order_in_which_they_came() {
         ([project.table("wallet"), project.table("foldline_rejects")], &*before[0][0]),
         (before.clone(), "A|1|2.00")
     );
-    assert_eq!(project.replay(3).counts(), [2, 1, 0, 0, 1, 0]);
+    let ran = project.replay(3);
+    assert_eq!((ran.counts(), &ran.json()["new_deliveries"]), ([2, 1, 0, 0, 1, 0], &0.into()));
 }
 
 #[test]

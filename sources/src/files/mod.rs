@@ -30,6 +30,9 @@ use self::input::{Fetched, Input, Request, identify};
 use crate::cells::survey::Survey;
 use crate::{Connector, Piece, SourceError, Take};
 
+const LISTING_DUTY: u32 = 40;
+const LONGEST_REST: Duration = Duration::from_secs(30);
+
 pub struct FilesSource {
     name: String,
     files: Files,
@@ -65,7 +68,7 @@ impl FilesSource {
     pub fn list(&mut self) -> Result<Vec<SourceFile>, SourceError> {
         let started = Instant::now();
         let (store, listed) = listing::list(&self.files, &self.patience)?;
-        self.listing_time = started.elapsed().min(Duration::from_secs(3));
+        self.listing_time = started.elapsed();
         let files: Vec<_> = listed.iter().map(|file| identify(&store, file)).collect();
         self.listed =
             files.iter().zip(listed).map(|(known, file)| (known.path.clone(), (store.clone(), file))).collect();
@@ -85,9 +88,11 @@ impl FilesSource {
         }
     }
 
-    /// Waits until the next listing is due, which takes at most a tenth of the time. Returns false if the run stops.
-    pub fn pause(&self) -> bool {
-        self.patience.sleep(self.files.poll_interval.max(10 * self.listing_time))
+    /// Waits until the next listing is due. Returns false if the run stops.
+    /// Unless a file is about to be read, listings take only a small part of the time.
+    pub fn pause(&self, is_expecting: bool) -> bool {
+        let rest = if is_expecting { Duration::ZERO } else { (self.listing_time * LISTING_DUTY).min(LONGEST_REST) };
+        self.patience.sleep(self.files.poll_interval.max(rest))
     }
 
     /// A file that has changed is read again, and sequencing drops the events that it had before.
@@ -155,7 +160,7 @@ impl Connector for FilesSource {
         if !(self.patience.is_endless() && unread.iter().any(is_fresh)) {
             return Ok(unread.into_iter().map(Mark::File).collect());
         }
-        self.pause();
+        self.pause(true);
         self.whole(&mut unread.into_iter().collect())
     }
 
@@ -203,7 +208,7 @@ impl Connector for FilesSource {
 
     fn follow(&mut self, take: Take) -> Result<(), SourceError> {
         let mut seen = HashSet::new();
-        while self.pause() {
+        while self.pause(seen.iter().any(|file: &SourceFile| file.bytes > 0)) {
             let marks = self.whole(&mut seen)?;
             self.read(&marks, take)?;
         }
