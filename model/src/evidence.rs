@@ -140,7 +140,12 @@ impl Evidence {
         let seed = xxh3_64_with_seed(self.source().as_bytes(), self.repair());
         match self.layout.origin.form {
             Form::Columns => xxh3_64_with_seed(self.position().as_bytes(), seed),
-            _ => self.column(self.layout.fields().len() - 1).hash(seed),
+            // A folder like `region=eu` is part of its files' records.
+            Form::Text => {
+                let folders = self.layout.origin.file.rsplit('/').skip(1).filter(|folder| folder.contains('='));
+                folders.map(Datum::text).chain([self.column(0)]).fold(seed, |hash, part| part.hash(hash))
+            }
+            Form::Message { .. } => Unpack::new(self.record()).skip(1).fold(seed, |hash, part| part.hash(hash)),
         }
     }
 

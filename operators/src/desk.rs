@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use foldline_model::Arena;
 use foldline_model::evidence::{Layout, Witness};
+use foldline_model::{Arena, Datum};
 use foldline_plan::Plan;
 use foldline_plan::fingerprint::Usage;
 
@@ -199,13 +199,18 @@ impl Desk {
     }
 
     /// Tells the aggregate that one of its rejects has left the docket.
-    fn let_go(&mut self, id: u64, Case { judge, evidence, rank, .. }: Case, is_withdrawn: bool) -> Again {
+    fn let_go(&mut self, id: u64, Case { judge, row, evidence, rank, .. }: Case, is_withdrawn: bool) -> Again {
         let Judge::Aggregate { index, slot, version, content } = judge else {
-            return Again { aggregate: None, version: 0, rank, evidence };
+            let aggregate = self
+                .plan
+                .aggregates
+                .iter()
+                .position(|aggregate| findings::aggregate(&row) == Datum::text(&aggregate.name));
+            return Again { aggregate, version: None, rank, evidence };
         };
         self.at(index, |sequencer, context| {
             sequencer.forget(slot, id, version, is_withdrawn.then_some(content), context)
         });
-        Again { aggregate: Some(index), version, rank, evidence }
+        Again { aggregate: Some(index), version: Some(version), rank, evidence }
     }
 }

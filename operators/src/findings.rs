@@ -58,6 +58,10 @@ pub(crate) fn resolved(reject: &Row, resolution: &str) -> Row {
     }))
 }
 
+pub(crate) fn aggregate(reject: &Row) -> Datum<'_> {
+    reject.get(AGGREGATE_ID_COLUMN - 1)
+}
+
 pub(crate) fn aggregate_id(reject: &Row) -> Datum<'_> {
     reject.get(AGGREGATE_ID_COLUMN)
 }

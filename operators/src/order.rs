@@ -69,9 +69,10 @@ pub struct Version {
 
 /// A record to deliver again.
 pub struct Again {
-    /// `None` if it had reached no aggregate.
+    /// `None` if no aggregate is known to be its own.
     pub aggregate: Option<usize>,
-    pub version: i64,
+    /// `None` if it had not reached a fold.
+    pub version: Option<i64>,
     /// Orders the rivals for one version.
     pub rank: u64,
     pub evidence: Evidence,

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use foldline_model::Datum;
 use foldline_operators::decode::Decoder;
 use foldline_operators::parcel::Delivery;
-use foldline_plan::aggregate::Aggregate;
 use foldline_stores::block_on;
 use foldline_stores::series::token;
 
@@ -62,10 +61,8 @@ impl Inspection {
     /// Decodes the record as a run would.
     fn check_correction(&self, reject: &Reject, record: &str) -> Result<(), String> {
         let evidence = reject.evidence.as_ref().ok_or("the reject has no record")?.corrected(record.as_bytes(), 0)?;
-        let is_own = |aggregate: &Aggregate| {
-            !matches!(&*reject.reason, "unreadable" | "unrouted") && reject.aggregate.as_ref() == Some(&aggregate.name)
-        };
-        let aggregate = self.plan.aggregates.iter().position(is_own);
+        let aggregate =
+            self.plan.aggregates.iter().position(|aggregate| reject.aggregate.as_ref() == Some(&aggregate.name));
         let pass = restore::pass_for(&self.plan, aggregate, &evidence, Delivery::Again).ok_or("its source is gone")?;
         let records = restore::originals(&[&evidence])
             .and_then(|originals| foldline_sources::expand(&self.plan.sources[pass.source], originals));
@@ -73,9 +70,9 @@ impl Inspection {
         let id = Decoder::new(self.plan.clone(), pass, records.batch.schema_ref())
             .map_err(|problem| problem.message)?
             .preview(records)?;
-        match aggregate.is_some_and(|aggregate| self.plan.aggregates[aggregate].by_arrival)
-            && reject.aggregate_id != Some(id)
-        {
+        let is_numbered =
+            |aggregate: usize| self.plan.aggregates[aggregate].by_arrival && reject.reason != "unreadable";
+        match aggregate.is_some_and(is_numbered) && reject.aggregate_id != Some(id) {
             true => Err("it was numbered on arrival in its aggregate, so its aggregate_id cannot change".into()),
             false => Ok(()),
         }

@@ -2,6 +2,7 @@
 //!
 //! They take turns at the intake. A reader keeps its turn from one mark to the next.
 
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::Scope;
 use std::time::Duration;
@@ -71,7 +72,7 @@ pub(crate) fn follow<'a>(
                     let is_mark = !matches!(piece, Piece::Chunk(_));
                     let flow = held.get_or_insert_with(turn).accept(reader, piece);
                     held.take_if(|_| is_mark || flow.is_break());
-                    flow
+                    if is_mark && patience.is_stopping() { ControlFlow::Break(()) } else { flow }
                 });
                 // A reader that gives up between two marks must do so before anyone else can end the epoch.
                 let is_harmless = held.is_none() && patience.is_stopping();

@@ -44,6 +44,15 @@ impl Journal {
         Journal { unsaved: (0..steps.len()).collect(), steps, taken: 0 }
     }
 
+    /// For a rebuild: all steps, and then the `offsets` that the logs have reached since.
+    pub fn into_steps(mut self, offsets: &BTreeMap<String, Offsets>) -> Vec<Step> {
+        let last = Step::Offsets(offsets.clone());
+        if !offsets.is_empty() && !self.is_retaking() && !self.steps.contains(&last) {
+            self.steps.push(last);
+        }
+        self.steps
+    }
+
     pub fn is_retaking(&self) -> bool {
         self.taken < self.steps.len()
     }

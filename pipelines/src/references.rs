@@ -79,12 +79,12 @@ impl<'a> ReferenceReader<'a> {
             }
             Ok(())
         };
-        let mut outcome = Ok(());
+        let mut outcome: Result<(), SourceError> = Ok(());
         self.read(&listing, &mut |chunk| {
             outcome = decode(chunk);
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        outcome.map_err(|error: SourceError| error)?;
+        outcome?;
         let [rows, errors] = [0, 1].map(|table| {
             let mut before = std::mem::replace(&mut self.held[table], std::mem::take(&mut now[table]));
             let changed = self.held[table].iter().map(|(row, copies)| (row, copies - before.remove(row).unwrap_or(0)));

@@ -55,7 +55,7 @@ pub(crate) fn restore(
     Ok(())
 }
 
-/// A record that had reached no `aggregate` goes to all that read its source.
+/// A record without an `aggregate` of its own goes to all that read its source.
 pub(crate) fn pass_for(plan: &Plan, aggregate: Option<usize>, evidence: &Evidence, delivery: Delivery) -> Option<Pass> {
     let source = plan.sources.iter().position(|source| source.name == evidence.source())?;
     let readers = (0..plan.aggregates.len()).filter(|&aggregate| plan.aggregates[aggregate].sources.contains(&source));
@@ -73,12 +73,12 @@ pub(crate) fn originals(pieces: &[&Evidence]) -> Result<Records, SourceError> {
 /// In the order given.
 pub(crate) fn deliver_again(plan: &Arc<Plan>, records: Vec<Again>, delivery: Delivery, feed: &Feed) -> ControlFlow<()> {
     let is_alike = |left: &Again, right: &Again| {
-        left.aggregate == right.aggregate && Arc::ptr_eq(left.evidence.layout(), right.evidence.layout())
+        (left.aggregate, left.version.is_some()) == (right.aggregate, right.version.is_some())
+            && Arc::ptr_eq(left.evidence.layout(), right.evidence.layout())
     };
     for batch in records.chunk_by(is_alike).flat_map(|alike| alike.chunks(BATCH_ROWS)) {
         let Some(pass) = pass_for(plan, batch[0].aggregate, &batch[0].evidence, delivery) else { continue };
-        let (source, versions) =
-            (pass.source, batch.iter().filter(|again| again.aggregate.is_some()).map(|again| again.version).collect());
+        let (source, versions) = (pass.source, batch.iter().filter_map(|again| again.version).collect());
         let originals = originals(&batch.iter().map(|again| &again.evidence).collect::<Vec<_>>());
         let plan = plan.clone();
         let expand = move || Ok(Records { versions, ..foldline_sources::expand(&plan.sources[source], originals?)? });

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use foldline_plan::Plan;
 use foldline_stores::Patience;
+use foldline_stores::position::TopicPosition;
 use foldline_stores::series::{RecordError, token};
 
 use crate::checkpoint::manifest::{Manifest, Reading, Shelf};
@@ -56,10 +57,10 @@ pub(crate) fn take_over(
                 tracing::warn!(cause = %error, "the order in which files were read is lost, so they are read by their paths");
                 Vec::new()
             }
-            journal => journal?.steps,
+            journal => journal?.into_steps(&last.read.offsets),
         };
         let mut offsets = last.read.offsets;
-        offsets.values_mut().flat_map(|topics| topics.values_mut()).for_each(|topic| topic.next = topic.first.clone());
+        offsets.values_mut().flat_map(|topics| topics.values_mut()).for_each(TopicPosition::rewind);
         let manifest =
             Manifest { generation: token(), read: Reading { offsets, ..Reading::default() }, ..Manifest::default() };
         Start { manifest, earlier_steps: Some(steps), ..Start::default() }

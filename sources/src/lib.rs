@@ -87,9 +87,11 @@ pub fn connect(
     patience: &Patience,
 ) -> Result<Box<dyn Connector>, SourceError> {
     Ok(match &source.medium {
-        Medium::Files(files) => Box::new(
-            FilesSource::new(&source.name, files, &source.needs, patience).after(&from.files, source.by_arrival),
-        ),
+        Medium::Files(files) => Box::new(FilesSource::new(&source.name, files, &source.needs, patience).after(
+            &from.files,
+            source.by_arrival,
+            is_rebuild,
+        )),
         Medium::Kafka(topics) => {
             let connector = KafkaSource::connect(
                 &source.name,
@@ -144,6 +146,10 @@ pub enum SourceError {
         offsets.start, offsets.end - 1
     )]
     Expired { topic: String, partition: usize, offsets: Range<i64> },
+    #[error(
+        "{lacking} of the messages that were read from `{topic}`, partition {partition}, have been compacted away\n  hint: name an `archive` that has them, or set accept_expired = true to rebuild without them"
+    )]
+    Compacted { topic: String, partition: usize, lacking: u64 },
     #[error("the topic `{topic}` is not the one that {holder}: {cause}\n  hint: {hint}")]
     Replaced { topic: String, holder: &'static str, cause: String, hint: &'static str },
 }

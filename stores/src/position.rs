@@ -19,6 +19,18 @@ pub struct TopicPosition {
     /// For each partition, the offset at which reading began and the one at which it goes on.
     pub first: Vec<i64>,
     pub next: Vec<i64>,
+    /// How many messages were read between the two. Empty for a place that has not been read up to.
+    pub messages: Vec<u64>,
+}
+
+impl TopicPosition {
+    pub fn at_start(id: String, first: Vec<i64>) -> TopicPosition {
+        TopicPosition { id, next: first.clone(), messages: vec![0; first.len()], first }
+    }
+
+    pub fn rewind(&mut self) {
+        *self = TopicPosition::at_start(self.id.clone(), self.first.clone());
+    }
 }
 
 /// By the topic's name.

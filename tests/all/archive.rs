@@ -77,6 +77,8 @@ fn what_retention_has_deleted_comes_from_the_archive_or_is_named() {
     assert_has(&project.write("pipeline.toml", &text).replay(1).error, &["offsets 1 to 2", &topic.name, "partition 0"]);
     assert_has(&project.operate("replay", &["--rebuild"]).exits(1).error, &["offsets 0 to 2"]);
     assert_eq!(project.write("pipeline.toml", &archived).replay(0).counts(), [4, 4, 0, 0, 0, 0]);
+    assert_eq!(project.manifest().sources[0].offsets[&topic.name].messages, [4]);
+    project.assert_durable(0);
 
     // The archiver has fallen behind too, and is told to go on. Its hole then stops a reader that is not.
     topic.send(0, &[wallet("E"), wallet("F")]);

@@ -133,6 +133,7 @@ fn kills_leave_what_an_undisturbed_run_leaves() {
     assert!(appended > 0, "no kill fell between two compactions");
     scene.assert_undisturbed(counts, |path| std::fs::read(project.path("out").join(path)).unwrap());
     assert!(project.files("state").len() < 120, "{:?}", project.files("state"));
+    assert_eq!(project.operate("replay", &["--rebuild", "--json"]).exits(3).counts(), counts);
 }
 
 #[test]

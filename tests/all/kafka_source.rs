@@ -298,6 +298,11 @@ fn a_rebuild_takes_two_sources_in_the_order_in_which_they_were_read() {
     second.send(0, &[format!("\u{feff}{}", added("A", 1, "5"))]);
     project.write("old/a.json", added("B", 1, "1")).replay(0);
     first.send(0, &[added("A", 1, "900")]);
+    project.operate("replay", &["--rebuild"]).exits(3);
+    assert_eq!(project.table("wallet")[0], "A|1|5.00", "what had not been read comes after what had");
+    second.send(0, &[added("C", 1, "5")]);
+    project.replay(3);
+    first.send(0, &[added("C", 1, "900")]);
     project.replay(3);
     project.assert_durable(3);
     assert_eq!(project.table("wallet")[0], "A|1|5.00");
@@ -305,4 +310,40 @@ fn a_rebuild_takes_two_sources_in_the_order_in_which_they_were_read() {
     first.delete();
     first.create(1);
     assert_has(&project.operate("replay", &["--rebuild"]).exits(0).error, &[&first.name, "not in the rebuild"]);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn a_rebuild_stops_if_compaction_has_removed_events() {
+    let topic = Topic::new(1).beside(".compacted");
+    topic.create_with(1, &[("cleanup.policy", "compact"), ("segment.ms", "100"), ("min.cleanable.dirty.ratio", "0")]);
+    let (project, producer) = (Project::new(&(topic.wallets() + "versions = 'arrival'\n")), topic.producer(&[]));
+    let event = added("A", 0, "1");
+    topic.send_records(&producer, [0; 3].map(|_| topic.record(0, &event).key("A")));
+    project.replay(0);
+    crate::support::running::eventually("the compaction", || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        topic.send_records(&producer, [BaseRecord::to(&topic.name).key("other")]);
+        (rdkafka::Message::offset(&topic.messages()[0]) > 0).then_some(())
+    });
+    assert_has(&project.operate("replay", &["--rebuild"]).exits(1).error, &["2 of the messages", &topic.name]);
+    assert_eq!(project.table("wallet"), ["A|3|3.00"]);
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn messages_that_differ_only_in_a_header_are_rejects_of_their_own() {
+    let topic = Topic::new(1);
+    let project = Project::new(&(topic.wallets() + "envelope.event_id = \"headers['id']\""));
+    let (value, id) = (added("A", 0, "1"), |id| OwnedHeaders::new().insert(Header { key: "id", value: Some(id) }));
+    topic.send_records(&topic.producer(&[]), ["e1", "e2"].map(|name| topic.record(0, &value).headers(id(name))));
+    project.replay(3);
+    let last = project.operate("rejects", &["--json"]).exits(0).json();
+    project.operate("dismiss", &[last["id"].as_str().unwrap(), "--reason", "test data"]).exits(0);
+    project.replay(3);
+    let left = project.operate("rejects", &["--json"]).exits(0).json();
+    assert!(
+        (&left["event_id"], &last["event_id"]) == (&"e1".into(), &"e2".into()) && left["id"] != last["id"],
+        "{left}"
+    );
 }

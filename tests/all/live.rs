@@ -210,3 +210,21 @@ fn a_file_that_is_being_written_at_the_start_is_not_read_in_part() {
     running.until_delivered(1);
     assert_eq!((running.stop(0).counts(), project.table("wallet")), ([1, 1, 0, 0, 0, 0], vec!["A|1|10000.00".into()]));
 }
+
+#[test]
+fn a_rebuild_waits_for_a_file_that_is_being_written_and_keeps_its_repairs() {
+    let project = Project::new(&format!("checkpoints = 'state'\n{WALLETS}"));
+    project.write("log/a.json", added("A", 2, "1")).replay(3);
+    project.operate("skip", &["wallet", "A", "1", "--reason", "lost"]).exits(0);
+    project.replay(0);
+    let grow =
+        |last: i64| project.put("log/a.json", (2..=last).map(|version| added("A", version, "1")).collect::<String>());
+    grow(3);
+    let mut running = project.spawn(&mut project.run_command(&["--rebuild"]));
+    for last in 4..=9 {
+        std::thread::sleep(Duration::from_millis(250));
+        grow(last);
+    }
+    running.until("all events", |status| status["counts"]["applied"] == 8);
+    running.stop(0);
+}

@@ -242,3 +242,20 @@ fn a_repair_of_poison_that_has_been_passed_meanwhile_does_nothing() {
     assert_eq!(project.table("wallet"), ["A|1|1.00"]);
     project.assert_durable(0);
 }
+
+#[test]
+fn a_correction_goes_only_to_the_aggregate_that_could_not_read_it() {
+    let large = "[aggregates.large]\nfrom = ['log']\nwhere = 'CAST(producer AS INT) > 5'\nevents.Added = {}";
+    let project = Project::new(&format!("{}versions = 'arrival'\n{large}", wallets()));
+    let record = |producer: &str| {
+        added("A", 1, "10").replace("\"version\"", &format!("\"producer\":\"{producer}\",\"version\""))
+    };
+    project.write("log/a.json", record("nine")).replay(3);
+    project
+        .write("fix", record("9"))
+        .operate("redrive", &[&project.reject_id("unreadable"), "--record", "fix"])
+        .exits(0);
+    project.replay(0);
+    assert_eq!([project.table("wallet"), project.table("large")], [["A|1|10.00"], ["A|1"]]);
+    project.assert_durable(0);
+}

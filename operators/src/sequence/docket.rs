@@ -97,7 +97,7 @@ impl Docket {
         self.note(Entry { kind: Kind::Reject, group, root, key: &key, value: &value, log: &[] });
     }
 
-    /// Two rejects have the same hash only if the same bytes were judged by different rules or in different folders.
+    /// Two rejects have the same hash only if the same bytes were judged by different rules.
     pub fn free_id(&self, hash: u64) -> u64 {
         (0..).map(|turn| hash.wrapping_add(turn)).find(|id| !self.open.contains_key(id)).unwrap_or(hash)
     }

@@ -33,7 +33,7 @@ pub fn parked(entry: Entry, aggregate: usize, layouts: &Layouts) -> Option<Vec<A
     let again = |(stored, rank): (Datum, u64)| {
         Some(Again {
             aggregate: Some(aggregate),
-            version,
+            version: Some(version),
             rank,
             evidence: Evidence::load(stored.as_bytes()?, layouts)?,
         })

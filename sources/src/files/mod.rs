@@ -40,6 +40,8 @@ pub struct FilesSource {
     patience: Patience,
     /// Whether reading a file a second time could count its events twice.
     is_read_once: bool,
+    /// Whether what lies ahead must have every file, since an earlier run's steps name them.
+    is_rebuild: bool,
     read: HashMap<String, SourceFile>,
     /// The last listing, by the names that positions use.
     listed: HashMap<String, (Store, File)>,
@@ -54,14 +56,20 @@ impl FilesSource {
             needs: Arc::new(needs.clone()),
             patience: patience.clone(),
             is_read_once: false,
+            is_rebuild: false,
             read: HashMap::new(),
             listed: HashMap::new(),
             listing_time: Duration::ZERO,
         }
     }
 
-    pub(crate) fn after(self, read: &[SourceFile], is_read_once: bool) -> FilesSource {
-        FilesSource { read: read.iter().map(|file| (file.path.clone(), file.clone())).collect(), is_read_once, ..self }
+    pub(crate) fn after(self, read: &[SourceFile], is_read_once: bool, is_rebuild: bool) -> FilesSource {
+        FilesSource {
+            read: read.iter().map(|file| (file.path.clone(), file.clone())).collect(),
+            is_read_once,
+            is_rebuild,
+            ..self
+        }
     }
 
     /// All of the files that are there now.
@@ -160,8 +168,14 @@ impl Connector for FilesSource {
         if !(self.patience.is_endless() && unread.iter().any(is_fresh)) {
             return Ok(unread.into_iter().map(Mark::File).collect());
         }
-        self.pause(true);
-        self.whole(&mut unread.into_iter().collect())
+        let mut seen = unread.into_iter().collect();
+        loop {
+            let (goes_on, marks) = (self.pause(true), self.whole(&mut seen)?);
+            if !(self.is_rebuild && goes_on) || marks.len() == seen.iter().filter(|file| file.bytes > 0).count() {
+                return Ok(marks);
+            }
+            tracing::info!(source = self.name, "the rebuild waits for files that are being written");
+        }
     }
 
     fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {

@@ -10,7 +10,7 @@ use arrow::datatypes::{Int32Type, Int64Type};
 use arrow::error::ArrowError;
 use bytes::Bytes;
 use foldline_model::records::{Origin, Position, Positions, Records};
-use foldline_stores::archive::{self, Archive, Commit};
+use foldline_stores::archive::{self, Archive, Commit, OffsetRange};
 use foldline_stores::position::Offsets;
 use foldline_stores::{ReadAhead, at_once, block_on};
 use futures::FutureExt;
@@ -157,6 +157,19 @@ impl KafkaSource {
                         .map(|group| (Bytes::clone(bytes), metadata.clone(), group)),
                 );
             }
+            let mut counts = HashMap::new();
+            let ranges = commit.ranges.iter().filter(|range| range.topic == *topic);
+            let is_whole = |range: &OffsetRange| {
+                wanted.get(&(range.partition as u32)).is_none_or(|wanted| *wanted == (range.from..range.to))
+            };
+            if ranges.clone().all(is_whole) {
+                counts.extend(ranges.map(|range| (range.partition as u32, range.messages)));
+            } else {
+                for records in records(&origin, groups.clone(), &wanted).map_err(&unreadable)? {
+                    (0..records.batch.num_rows())
+                        .for_each(|row| *counts.entry(records.position(row).partition).or_default() += 1);
+                }
+            }
             // The files of several days must be merged. Those of one can go to different workers, a row group each.
             let shares: Vec<_> =
                 groups.chunks(if own.len() == 1 { 1 } else { groups.len().max(1) }).map(<[_]>::to_vec).collect();
@@ -173,7 +186,9 @@ impl KafkaSource {
                 }
             }
             for (partition, read) in wanted {
-                self.at.get_mut(topic).into_iter().for_each(|at| at.next[partition as usize] = read.end);
+                let Some(at) = self.at.get_mut(topic) else { continue };
+                at.next[partition as usize] = read.end;
+                at.messages[partition as usize] += counts.get(&partition).unwrap_or(&0);
             }
         }
         Ok(take(self.reached()))

@@ -25,6 +25,7 @@ struct Arrived {
     /// These are by the topic's position, and then by partition.
     batches: Vec<Batch>,
     next: Vec<Vec<i64>>,
+    messages: Vec<Vec<u64>>,
     ends: Vec<Vec<i64>>,
     /// How handing over has gone. After a break or an error, nothing more is.
     outcome: Result<ControlFlow<()>, SourceError>,
@@ -39,8 +40,11 @@ impl Arrived {
 impl KafkaSource {
     fn hand_over(&mut self, arrived: &mut Arrived, take: Take) -> Result<ControlFlow<()>, SourceError> {
         let (before, mut all, mut times) = (self.at.clone(), Vec::new(), Vec::new());
-        for ((topic, next), batch) in self.topics.names.iter().zip(&arrived.next).zip(&mut arrived.batches) {
-            self.at.get_mut(topic).into_iter().for_each(|at| at.next.clone_from(next));
+        for (index, (topic, batch)) in self.topics.names.iter().zip(&mut arrived.batches).enumerate() {
+            if let Some(at) = self.at.get_mut(topic) {
+                at.next.clone_from(&arrived.next[index]);
+                at.messages.clone_from(&arrived.messages[index]);
+            }
             if batch.len() > 0 {
                 let (records, more) = batch.take();
                 if let Some(survey) = &mut self.survey {
@@ -79,6 +83,7 @@ impl KafkaSource {
         let mut arrived = Arrived {
             batches: self.origins.iter().map(Batch::new).collect(),
             next: names.iter().map(|topic| self.at[topic].next.clone()).collect(),
+            messages: names.iter().map(|topic| self.at[topic].messages.clone()).collect(),
             ends: names.iter().map(ends).collect(),
             outcome: Ok(ControlFlow::Continue(())),
         };
@@ -107,6 +112,7 @@ impl KafkaSource {
                     _ if !goes_on => {}
                     Event::Message(offset, message) if (*next..end).contains(&offset) => {
                         *next = offset + 1;
+                        arrived.messages[topic][partition] += 1;
                         arrived.batches[topic].push(partition, offset, &message);
                         if arrived.batches[topic].is_full() {
                             (arrived.outcome, was_full) = (self.hand_over(&mut arrived, take), true);

@@ -3,7 +3,7 @@
 //! Invariants:
 //! - `at` is never past a message that has not been handed over, unless `accept_expired` let it go.
 //! - A gap between offsets means nothing: markers, aborted and compacted messages leave such gaps.
-//!   Only a partition's first retained offset shows a loss.
+//!   A loss shows in a partition's first retained offset, or in fewer messages than an earlier run counted.
 
 mod archive;
 mod batch;
@@ -135,8 +135,10 @@ impl KafkaSource {
                 });
             }
             if self.at.get(topic).is_none_or(|at| self.is_rebuild && at.id != now.id) {
-                let first = stored.unwrap_or(now).first.clone();
-                self.at.insert(topic.clone(), TopicPosition { id: now.id.clone(), next: first.clone(), first });
+                self.at.insert(
+                    topic.clone(),
+                    TopicPosition::at_start(now.id.clone(), stored.unwrap_or(now).first.clone()),
+                );
             }
             let Some(at) = self.at.get_mut(topic) else { continue };
             if let Some(error) = replaced(topic, at, &now.id, Some(&now.next)) {
@@ -145,6 +147,7 @@ impl KafkaSource {
             // A partition that was added later is read from its very start.
             at.first.resize(now.next.len(), 0);
             at.next.resize(now.next.len(), 0);
+            at.messages.resize(now.next.len(), 0);
             for (partition, (&next, &first)) in at.next.iter().zip(&now.first).enumerate() {
                 let archived = stored.and_then(|stored| Some(*stored.first.get(partition)?..stored.next[partition]));
                 let reach = archived.filter(|archived| archived.contains(&next)).map_or(next, |archived| archived.end);
@@ -191,6 +194,21 @@ impl KafkaSource {
         at.next[partition]..until.map_or(i64::MAX, |until| end(until).unwrap_or(0))
     }
 
+    /// Fails if an earlier run, which read up to `until`, met more messages on the way.
+    fn verify_counts(&self, until: &Offsets) -> Result<(), SourceError> {
+        for (topic, then) in
+            until.iter().filter(|(topic, _)| self.topics.names.contains(topic) && !self.topics.accept_expired)
+        {
+            let Some(now) = self.at.get(topic).filter(|now| now.id == then.id) else { continue };
+            if let Some((partition, (then, now))) =
+                then.messages.iter().zip(&now.messages).enumerate().find(|(_, (then, now))| now < then)
+            {
+                return Err(SourceError::Compacted { topic: topic.clone(), partition, lacking: then - now });
+            }
+        }
+        Ok(())
+    }
+
     fn read_until(&mut self, until: Option<&Offsets>, take: Take) -> Result<ControlFlow<()>, SourceError> {
         loop {
             let Sight { retained, archived } = self.look()?;
@@ -223,11 +241,11 @@ impl Connector for KafkaSource {
 
     fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {
         for mark in marks {
-            if let Mark::Offsets(until) = mark
-                && self.read_until(Some(until), take)?.is_break()
-            {
+            let Mark::Offsets(until) = mark else { continue };
+            if self.read_until(Some(until), take)?.is_break() {
                 return Ok(());
             }
+            self.verify_counts(until)?;
         }
         self.survey
             .iter()

@@ -266,7 +266,10 @@ impl Client {
 
     /// For each partition, the first offset that is retained and the end of what is committed.
     pub fn extent(&self, topics: &[String], timeout: Duration) -> Result<Offsets, KafkaError> {
-        let position = |(id, partitions)| TopicPosition { id, first: vec![0; partitions], next: vec![0; partitions] };
+        let position = |(id, partitions)| TopicPosition {
+            messages: Vec::new(),
+            ..TopicPosition::at_start(id, vec![0; partitions])
+        };
         let mut extent: Offsets =
             topics.iter().cloned().zip(self.describe(topics, timeout)?.into_iter().map(position)).collect();
         let failed = |error| self.context().failed(format!("find the offsets of `{}`", topics.join("`, `")), &error);

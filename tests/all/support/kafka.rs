@@ -55,7 +55,13 @@ impl Topic {
     }
 
     pub fn create(&self, partitions: i32) {
-        let (new, admin) = (NewTopic::new(&self.name, partitions, TopicReplication::Fixed(1)), self.admin());
+        self.create_with(partitions, &[]);
+    }
+
+    pub fn create_with(&self, partitions: i32, settings: &[(&str, &str)]) {
+        let new =
+            NewTopic { config: settings.into(), ..NewTopic::new(&self.name, partitions, TopicReplication::Fixed(1)) };
+        let admin = self.admin();
         block_on(admin.create_topics([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
         eventually("the topic", || (self.partitions() == partitions as usize).then_some(()));
     }
