@@ -34,8 +34,7 @@ services:
       retries: 20
 
   minio:
-    # MinIO has withdrawn minio/minio. Silo is a maintained fork with the same settings.
-    image: pgsty/silo:RELEASE.2026-08-06T00-00-00Z
+    image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
     command: server /data
     ports: ["127.0.0.1:9000:9000"]
     environment:
