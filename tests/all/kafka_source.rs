@@ -51,6 +51,11 @@ fn a_replay_ends_after_an_aborted_transaction_and_before_an_open_one() {
     begin(2, "10");
     assert_eq!(project.replay(0).counts(), [1, 1, 0, 0, 0, 0]);
     assert_eq!(project.operate("status", &["--json"]).json()["sources"][0]["events"], 0);
+    crate::support::running::eventually("the open transaction in the status", || {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        project.run(&["replay", "pipeline.toml"]).exits(0);
+        project.operate("status", &[]).out.contains("open transaction").then_some(())
+    });
     producer.commit_transaction(TIMEOUT).unwrap();
     begin(3, "666");
     producer.abort_transaction(TIMEOUT).unwrap();
@@ -283,7 +288,15 @@ fn an_outage_of_the_brokers_is_waited_out() {
     broker.tell("start");
     topic.send(0, &[added("A", 2, "1")]);
     running.until_delivered(3);
-    assert_eq!((running.stop(0).counts(), topic.beside(".out").last_values().len()), ([3, 3, 0, 0, 0, 0], 2));
+    assert_eq!(topic.beside(".out").last_values().len(), 2);
+
+    // A run that is told to stop during an outage gives up, and the next one makes that good.
+    broker.tell("kill");
+    project.put("more/b.json", added("C", 1, "1"));
+    running.until("the late commit", |status| status["troubles"].to_string().contains("the commit"));
+    running.stop(1);
+    broker.tell("start");
+    assert_eq!((project.start().stop(0).counts(), topic.beside(".out").last_values().len()), ([4, 4, 0, 0, 0, 0], 3));
 }
 
 #[test]
