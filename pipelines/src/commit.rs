@@ -63,10 +63,10 @@ fn with_outlets(
 }
 
 impl Committer<'_> {
-    /// Takes over the sinks, and finds those that can go on from the checkpoint. Its tables must be as they were published if it `is_exact`.
-    pub fn take_over_sinks(&mut self, is_exact: bool) -> Result<(), Error> {
+    /// Takes over the sinks, and finds those that can go on from the checkpoint.
+    /// That needs its last commit to be `published`, with the tables that a restore gives now.
+    pub fn take_over_sinks(&mut self, published: Option<&Published>) -> Result<(), Error> {
         let (plan, manifest) = (self.plan, &self.manifest);
-        let published = manifest.published.as_ref().filter(|published| is_exact && published.epoch == manifest.epoch);
         with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| {
             outlet.take_over(verify)?;
             let holds = |epoch| outlet.cursor == Some(manifest.cursor(epoch));

@@ -58,19 +58,23 @@ impl Drop for Receipt {
     }
 }
 
-enum Bound {
+pub(crate) enum Bound {
     Events(Box<Decoder>),
     Reference(usize, ReferenceDecoder),
 }
 
 /// The decoders for the schemas that have been met.
-struct Decoders {
+pub(crate) struct Decoders {
     plan: Arc<Plan>,
     known: Vec<(Target, SchemaRef, Bound)>,
 }
 
 impl Decoders {
-    fn get(&mut self, target: &Target, records: &Records) -> Result<&mut Bound, SourceError> {
+    pub fn new(plan: &Arc<Plan>) -> Decoders {
+        Decoders { plan: plan.clone(), known: Vec::new() }
+    }
+
+    pub fn get(&mut self, target: &Target, records: &Records) -> Result<&mut Bound, SourceError> {
         let schema = records.batch.schema_ref();
         if let Some(position) = self.known.iter().rposition(|known| known.0 == *target && known.1 == *schema) {
             return Ok(&mut self.known[position].2);
@@ -116,7 +120,7 @@ pub(crate) fn ingest<'scope>(scope: Scope<'scope, Tick>, plan: &Arc<Plan>, feed:
     feed.subscribe(sync_activator());
     let outstanding = Arc::new(Outstanding { rows: AtomicUsize::new(0), worker: sync_activator() });
     let again = scope.activator_for(address.clone());
-    let (feed, mut decoders) = (feed.clone(), Decoders { plan: plan.clone(), known: Vec::new() });
+    let (feed, mut decoders) = (feed.clone(), Decoders::new(plan));
 
     builder.build(move |mut capabilities| {
         let mut current: Option<Job> = None;

@@ -69,7 +69,7 @@ pub(crate) struct Intake<'a> {
     pub is_unpublished: bool,
     health: &'a Health,
     saves: bool,
-    epochs: Option<Sender<Sealed>>,
+    epochs: Sender<Sealed>,
     receipt: Option<Receiver<()>>,
     noted_offsets: BTreeMap<String, Offsets>,
     /// For each aggregate, the log that last moved; and how often that has changed.
@@ -103,7 +103,7 @@ impl<'a> Intake<'a> {
             is_unpublished: true,
             health,
             saves,
-            epochs: Some(epochs),
+            epochs,
             receipt: None,
             noted_offsets: BTreeMap::new(),
             last_logs: BTreeMap::new(),
@@ -244,6 +244,6 @@ impl<'a> Intake<'a> {
         };
         self.is_unpublished = if purpose == Purpose::Restored { self.is_unpublished } else { purpose == Purpose::Save };
         (self.has_news, self.tick_began, self.epoch_began, self.receipt) = (false, None, Instant::now(), Some(receipt));
-        self.epochs.as_ref().and_then(|epochs| epochs.send(sealed).ok()).map_or(Break(()), Continue)
+        self.epochs.send(sealed).map_or(Break(()), Continue)
     }
 }

@@ -4,9 +4,10 @@
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use foldline_model::Row;
-use foldline_operators::decode::ReferenceDecoder;
+use foldline_plan::Plan;
 use foldline_plan::table::Reference;
 use foldline_sources::files::FilesSource;
 use foldline_sources::{Chunk, Connector, Piece, SourceError};
@@ -14,10 +15,11 @@ use foldline_stores::Patience;
 use foldline_stores::position::{Mark, SourceFile};
 
 use crate::feed::{Feed, Target, Work};
+use crate::ingest::{Bound, Decoders};
 
 pub(crate) struct ReferenceReader<'a> {
     pub index: usize,
-    reference: &'a Reference,
+    plan: &'a Arc<Plan>,
     patience: Patience,
     source: FilesSource,
     pub listing: Vec<SourceFile>,
@@ -26,11 +28,12 @@ pub(crate) struct ReferenceReader<'a> {
 }
 
 impl<'a> ReferenceReader<'a> {
-    pub fn open(index: usize, reference: &'a Reference, patience: &Patience) -> Result<Self, SourceError> {
+    pub fn open(plan: &'a Arc<Plan>, index: usize, patience: &Patience) -> Result<Self, SourceError> {
+        let reference = &plan.references[index];
         let mut source = FilesSource::new(&reference.table.name, &reference.files, &reference.needs, patience);
         Ok(ReferenceReader {
             index,
-            reference,
+            plan,
             patience: patience.clone(),
             listing: source.list_some()?,
             source,
@@ -57,21 +60,13 @@ impl<'a> ReferenceReader<'a> {
 
     /// How the files of `listing` differ from what was read before. After an error, nothing has changed.
     pub fn difference(&mut self, listing: Vec<SourceFile>) -> Result<Work, SourceError> {
-        let (reference, mut now, mut decoder) = (self.reference, <[HashMap<Row, isize>; 2]>::default(), None);
+        let (target, mut decoders) = (Target::Reference(self.index), Decoders::new(self.plan));
+        let mut now = <[HashMap<Row, isize>; 2]>::default();
         let mut decode = |chunk: Chunk| {
             for records in chunk.batches {
-                let (records, name) = (records?, reference.table.name.clone());
-                let schema = records.batch.schema();
-                let mismatch = |problem: foldline_plan::mistake::Problem| SourceError::Mismatch {
-                    name,
-                    file: records.origin.file.clone(),
-                    problem: problem.into(),
-                };
-                let (_, decoder) = match decoder.take().filter(|(known, _)| *known == schema) {
-                    Some(known) => decoder.insert(known),
-                    None => {
-                        decoder.insert((schema.clone(), ReferenceDecoder::new(reference, &schema).map_err(mismatch)?))
-                    }
+                let records = records?;
+                let Bound::Reference(_, decoder) = decoders.get(&target, &records)? else {
+                    unreachable!("a reference table has a reference decoder")
                 };
                 for (now, rows) in now.iter_mut().zip(<[_; 2]>::from(decoder.decode(&records))) {
                     rows.into_iter().for_each(|row| *now.entry(row).or_default() += 1);
@@ -100,9 +95,9 @@ impl<'a> ReferenceReader<'a> {
     /// Waits until the files have changed and then stayed the same for a while. `None` if the run stops.
     /// While they are missing or cannot be read, the table stays as it was, and that is a trouble.
     pub fn next_change(&mut self) -> Option<Work> {
-        let (subject, mut seen) = (format!("the table `{}`", self.reference.table.name), None);
+        let Reference { table, files, needs } = &self.plan.references[self.index];
+        let (subject, mut seen) = (format!("the table `{}`", table.name), None);
         while self.source.pause(false) {
-            let Reference { table, files, needs } = self.reference;
             self.source = FilesSource::new(&table.name, files, needs, &self.patience);
             let outcome = self.source.list_some().and_then(|listing| match seen.replace(listing.clone()) {
                 _ if listing == self.listing => Ok(None),

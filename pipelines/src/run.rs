@@ -64,11 +64,7 @@ impl Run {
         let has_run = matches!(&plan.default_checkpoints, Location::Local(folder) if folder.exists());
         let saves = self.follows || plan.checkpoints.is_some() || has_run;
         let outlets = Outlet::open_all(plan, patience)?;
-        let references = plan
-            .references
-            .iter()
-            .enumerate()
-            .map(|(index, reference)| ReferenceReader::open(index, reference, patience));
+        let references = (0..plan.references.len()).map(|index| ReferenceReader::open(plan, index, patience));
         let mut references = references.collect::<Result<Vec<_>, _>>()?;
         let (checkpoints, start) = saves.then(|| take_over(plan, self.is_rebuild, patience)).transpose()?.unzip();
         let Start { manifest, mut journal, findings, earlier_steps, has_same_rules } = start.unwrap_or_default();
@@ -111,12 +107,11 @@ impl Run {
             restored: Vec::new(),
         };
         let is_exact = has_same_rules && manifest.read.references == digest(plan, &listings);
+        let published = manifest.published.as_ref().filter(|published| is_exact && published.epoch == manifest.epoch);
         if saves {
-            committer.take_over_sinks(is_exact)?;
+            committer.take_over_sinks(published)?;
         }
-        let is_published =
-            is_exact && manifest.published.as_ref().is_some_and(|published| published.epoch == manifest.epoch);
-        let is_unpublished = !is_published || committer.outlets.iter().any(|outlet| outlet.needs_whole);
+        let is_unpublished = published.is_none() || committer.outlets.iter().any(|outlet| outlet.needs_whole);
 
         let (shared_plan, shared_health, unwanted) = (plan.clone(), self.health.clone(), committer.unwanted());
         let gatherer = move |worker, feed: &_| Gatherer::new(&shared_plan, feed, worker, &shared_health, &unwanted);

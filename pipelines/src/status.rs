@@ -82,7 +82,7 @@ impl Inspection {
         }
         let mut note = |subject: String, since, cause: String| troubles.push(Trouble { subject, since, cause });
         for (index, reference) in plan.references.iter().enumerate() {
-            if let Err(error) = ReferenceReader::open(index, reference, &Patience::default()) {
+            if let Err(error) = ReferenceReader::open(plan, index, &Patience::default()) {
                 note(format!("the table `{}`", reference.table.name), None, error.to_string());
             }
         }

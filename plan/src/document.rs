@@ -228,6 +228,11 @@ impl<'d> Entry<'d> {
         table.map(|(key, value)| Entry { name: key.get_ref(), key_offset: key.span().start, value, ..self }).collect()
     }
 
+    /// The entry under `key` of a table that has been read as a section.
+    pub fn get(self, key: &str) -> Option<Entry<'d>> {
+        self.entries().into_iter().find(|entry| entry.name == key)
+    }
+
     /// A table that may hold only the `known` keys.
     pub fn section(self, known: &[&str]) -> Section<'d> {
         let entries = self.entries();

@@ -89,8 +89,7 @@ fn hash(text: &str) -> String {
 
 /// Of those of a table's `keys` that are given and not empty.
 fn digest(entry: Entry, keys: &[&str]) -> String {
-    let entries = entry.entries();
-    let given = keys.iter().filter_map(|key| Some((key, spell(*entries.iter().find(|entry| entry.name == *key)?))));
+    let given = keys.iter().filter_map(|key| Some((key, spell(entry.get(key)?))));
     hash(&given.filter(|(_, text)| text != "{}").map(|(key, text)| format!("{key}={text};")).collect::<String>())
 }
 
@@ -108,13 +107,7 @@ impl Fingerprint {
             add("sources", entry, hash(&format!("{keys} {} {}", source.first_version, read.join(" "))));
         }
         for entry in root.entries("views") {
-            let (sql, key) = match entry.is_table() {
-                true => (
-                    entry.entries().into_iter().find(|entry| entry.name == "sql"),
-                    entry.entries().into_iter().find(|entry| entry.name == "key"),
-                ),
-                false => (Some(entry), None),
-            };
+            let (sql, key) = if entry.is_table() { (entry.get("sql"), entry.get("key")) } else { (Some(entry), None) };
             add("views", entry, hash(&sql.into_iter().chain(key).map(spell).collect::<String>()));
         }
         for (kind, keys) in [
@@ -125,14 +118,10 @@ impl Fingerprint {
             root.entries(kind).into_iter().for_each(|entry| drop(add(kind, entry, digest(entry, keys))));
         }
         for (entry, aggregate) in root.entries("aggregates").into_iter().zip(&plan.aggregates) {
-            let under = |entry: Entry<'_>, key: &str| -> Vec<(String, String)> {
-                let entries = entry.entries().into_iter().filter(|entry| entry.name == key).flat_map(Entry::entries);
-                entries.map(|entry| (entry.name.into(), hash(&spell(entry)))).collect()
-            };
-            let events = entry.entries().into_iter().filter(|entry| entry.name == "events").flat_map(Entry::entries);
+            let events = entry.get("events").into_iter().flat_map(Entry::entries);
             let events = events.zip(&aggregate.events).map(|(entry, event)| {
-                let upcasts =
-                    under(entry, "upcast").into_iter().filter_map(|(from, digest)| Some((from.parse().ok()?, digest)));
+                let upcasts = entry.get("upcast").into_iter().flat_map(Entry::entries);
+                let upcasts = upcasts.filter_map(|upcast| Some((upcast.name.parse().ok()?, hash(&spell(upcast)))));
                 let rule = digest(entry, &["fields", "require", "set", "delete"]);
                 (entry.name.into(), EventPrint { rule, schema: event.schema, upcasts: upcasts.collect() })
             });

@@ -7,9 +7,6 @@ use crate::sink::Destination;
 use crate::source::Medium;
 
 pub(crate) fn keep_apart(root: &Section, plan: &Plan) {
-    fn key<'d>(entry: Entry<'d>, key: &str) -> Option<Entry<'d>> {
-        entry.entries().into_iter().find(|entry| entry.name == key)
-    }
     let destination =
         |entry: Entry| plan.sinks.iter().find(|sink| sink.name == entry.name).map(|sink| &sink.destination);
     let mut written: Vec<(Option<Entry>, String, &Location)> = Vec::new();
@@ -17,12 +14,12 @@ pub(crate) fn keep_apart(root: &Section, plan: &Plan) {
     for (entry, source) in root.entries("sources").into_iter().zip(&plan.sources) {
         if let Medium::Kafka(topics) = &source.medium {
             let name = format!("the archive of `{}`", source.name);
-            written.extend(topics.archive.as_ref().map(|location| (key(entry, "archive"), name, location)));
+            written.extend(topics.archive.as_ref().map(|location| (entry.get("archive"), name, location)));
         }
     }
     for entry in root.entries("sinks") {
         if let Some(Destination::Parquet(folder)) = destination(entry) {
-            written.push((key(entry, "url"), format!("the sink `{}`", entry.name), &folder.location));
+            written.push((entry.get("url"), format!("the sink `{}`", entry.name), &folder.location));
         }
     }
 

@@ -188,7 +188,7 @@ impl Event {
                         self.read[*slot].name(),
                         self.fields.iter().map(|field| field.name()),
                     );
-                    let place = entry.entries().into_iter().find(|entry| entry.name == "upcast").unwrap_or(entry);
+                    let place = entry.get("upcast").unwrap_or(entry);
                     place.fail(format!("upcast.{} assigns the {}", upcast.from, problem.message), problem.hint);
                 }
             }

@@ -79,16 +79,15 @@ impl KafkaSource {
         })
     }
 
-    /// `last` is the number of the archive's last commit.
+    /// `last` is the number of the archive's last commit, and `end` how far that reaches.
     pub(super) fn read_archive(
         &mut self,
         archive: &Archive,
-        last: u64,
+        (last, end): (u64, &Offsets),
         until: Option<&Offsets>,
         take: Take,
     ) -> Result<ControlFlow<()>, SourceError> {
-        let end = block_on(archive.commit(last))?.offsets;
-        if !self.is_behind(&end, until) {
+        if !self.is_behind(end, until) {
             return Ok(ControlFlow::Continue(()));
         }
         let mut search = 1..last;
@@ -114,7 +113,7 @@ impl KafkaSource {
             if self.read_commit(&commit, &files, until, take)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }
-            if !self.is_behind(&end, until) {
+            if !self.is_behind(end, until) {
                 break;
             }
         }

@@ -212,8 +212,8 @@ impl KafkaSource {
     fn read_until(&mut self, until: Option<&Offsets>, take: Take) -> Result<ControlFlow<()>, SourceError> {
         loop {
             let Sight { retained, archived } = self.look()?;
-            if let (Some(archive), Some((last, _))) = (self.archive.clone(), archived)
-                && self.read_archive(&archive, last, until, take)?.is_break()
+            if let (Some(archive), Some((last, commit))) = (self.archive.clone(), archived)
+                && self.read_archive(&archive, (last, &commit.offsets), until, take)?.is_break()
             {
                 return Ok(ControlFlow::Break(()));
             }
