@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use foldline_plan::kafka::Connection;
 use foldline_plan::table::Table;
-use foldline_stores::kafka::{Client, Context, KafkaError, TIMEOUT};
+use foldline_stores::kafka::{Client, Context, KafkaError, TIMEOUT, explain};
 use foldline_stores::manifest::Cursor;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError as NativeError, RDKafkaErrorCode};
@@ -93,22 +93,14 @@ impl KafkaSink {
             record = match producer.send(record) {
                 Ok(()) => return Ok(()),
                 Err((NativeError::MessageProduction(RDKafkaErrorCode::QueueFull), record)) => record,
-                Err((error, _)) => {
-                    producer.context().check_deliveries()?;
-                    return Err(producer.context().failed(format!("write to `{topic}`"), &error).into());
-                }
+                Err((error, _)) => return Err(explain(producer, format!("write to `{topic}`"), &error).into()),
             };
             std::thread::sleep(Duration::from_millis(2));
         }
     }
 
     fn deliver(&self, producer: &ThreadedProducer<Context>, epoch: &Epoch) -> Result<(), SinkError> {
-        let failed = |error| {
-            let undelivered = producer.context().check_deliveries().err();
-            undelivered.unwrap_or_else(|| {
-                producer.context().failed(format!("commit to `{}`", self.topics.join("`, `")), &error)
-            })
-        };
+        let failed = |error| explain(producer, format!("commit to `{}`", self.topics.join("`, `")), &error);
         match self.topic_ids() {
             Ok(ids) if ids == self.topic_ids => {}
             Ok(_) | Err(KafkaError::NoTopic { .. }) => return Err(SinkError::TopicsReplaced(self.topics.join("`, `"))),

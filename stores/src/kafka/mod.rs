@@ -14,7 +14,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError as NativeError, RDKafkaErrorCode};
 use rdkafka::message::{DeliveryResult, Message as _};
-use rdkafka::producer::ProducerContext;
+use rdkafka::producer::{Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
 pub use self::native::{Event, Message, Session};
@@ -157,12 +157,7 @@ impl Context {
         }
     }
 
-    /// Fails if a message has not been delivered.
-    pub fn check_deliveries(&self) -> Result<(), KafkaError> {
-        let undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).take();
-        undelivered.map_or(Ok(()), |(error, action)| Err(self.failed(action, &error)))
     }
-}
 
 impl ClientContext for Context {
     const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
@@ -192,14 +187,27 @@ impl ProducerContext for Context {
     fn delivery(&self, outcome: &DeliveryResult, (): ()) {
         if let Err((error, message)) = outcome {
             let mut undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner);
-            undelivered.get_or_insert_with(|| {
-                (
-                    error.clone(),
-                    format!("write the key {} to `{}`", excerpt(message.key().unwrap_or_default()), message.topic()),
-                )
-            });
+            // A failed message purges the others of its transaction, and they may be reported before it is.
+            if undelivered.as_ref().is_none_or(|(first, _)| is_purge(first) && !is_purge(error)) {
+                let key = excerpt(message.key().unwrap_or_default());
+                *undelivered = Some((error.clone(), format!("write the key {key} to `{}`", message.topic())));
+            }
         }
     }
+}
+
+/// Why a producer's call failed. A message that was not delivered says more than the transaction that it spoilt.
+pub fn explain(producer: &impl Producer<Context>, action: String, error: &NativeError) -> KafkaError {
+    // The report may still be on its way.
+    drop(producer.flush(Duration::from_secs(1)));
+    let context = producer.context();
+    let undelivered = context.undelivered.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let (error, action) = undelivered.unwrap_or((error.clone(), action));
+    context.failed(action, &error)
+}
+
+fn is_purge(error: &NativeError) -> bool {
+    matches!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::PurgeQueue | RDKafkaErrorCode::PurgeInflight))
 }
 
 /// Finds the mistakes in a connection's properties, without the network.
