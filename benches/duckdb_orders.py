@@ -1,4 +1,4 @@
-"""The tables of configs/orders.toml, computed by DuckDB: duckdb_orders.py ARCHIVE OUT --threads N
+"""The tables of configs/orders-archive.toml, computed by DuckDB: duckdb_orders.py ARCHIVE OUT --threads N
 
 It keeps one delivery of each version, and stops each order before its first missing one. It does
 not look for forks or repeated ids, and keeps no evidence.

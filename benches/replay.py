@@ -98,7 +98,7 @@ class Workload:
     def pipeline(self) -> Path:
         if self.folder:
             return self.folder / "orders.toml"
-        text = (ROOT / "configs/orders.toml").read_text()
+        text = (ROOT / "configs/orders-archive.toml").read_text()
         text = re.sub(r"\[tables\..*(?=\[sinks\.)", "", text, flags=re.DOTALL)
         path = self.data / "orders.toml"
         path.write_text(text.replace('"events"', '"${ARCHIVE}"').replace('"out"', '"${OUT}"'))

@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use foldline::generate;
 use foldline_model::limits::WORKERS;
+use foldline_plan::{LoadError, Options, Plan};
 
 /// Exact, fast projections of an event log, from one pipeline file.
 #[derive(Parser)]
@@ -36,13 +37,28 @@ pub enum Command {
         #[command(flatten)]
         running: Running,
         /// Serve /metrics, /status, /health and /ready here, as in 127.0.0.1:9464
-        #[arg(long, value_name = "ADDRESS")]
+        #[arg(long, value_name = "ADDRESS", value_parser = address)]
         listen: Option<SocketAddr>,
     },
+    /// Take commands and answer queries over HTTP, until SIGTERM
+    Serve(Serving),
+    /// Send a load of orders to a service, and report its latencies
+    #[command(after_help = "A bearer token is taken from FOLDLINE_TOKEN.")]
+    Load {
+        #[command(flatten)]
+        settings: generate::load::Settings,
+        /// Print the report as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// List or export the audit trail of the commands
+    Audit(Auditing),
+    /// Show the outbox's backlog and dead letters, or have events published again
+    Outbox(Relaying),
     /// Copy the topics of each source that names an archive to it, until SIGTERM
     Archive {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         /// Stop at the topics' present end
         #[arg(long)]
         once: bool,
@@ -52,8 +68,8 @@ pub enum Command {
     },
     /// Say what is behind or stuck, since when and why
     Status {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -66,9 +82,106 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Running {
+pub struct PipelineFile {
     /// The pipeline file
     pub config: PathBuf,
+    /// The folder of the embedded log and the default checkpoints [default: .foldline/NAME beside the file]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Keep just this table, with checkpoints of its own; may be repeated
+    #[arg(long = "table", value_name = "NAME", value_delimiter = ',')]
+    tables: Vec<String>,
+}
+
+impl PipelineFile {
+    pub fn load(&self) -> Result<Plan, LoadError> {
+        self.load_for(false)
+    }
+
+    pub fn load_for(&self, serves: bool) -> Result<Plan, LoadError> {
+        Plan::load_with(&self.config, &Options { data: self.data.clone(), tables: self.tables.clone(), serves })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Role {
+    /// Decides commands, and appends their events
+    Command,
+    /// Keeps the tables in memory, and answers reads
+    Query,
+    /// Commits checkpoints, and writes the sinks
+    Projector,
+    /// Publishes the outbox
+    Relay,
+}
+
+#[derive(Args)]
+pub struct Serving {
+    #[command(flatten)]
+    pub running: Running,
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = address)]
+    pub listen: SocketAddr,
+    /// What this process does; may be repeated [default: all]
+    #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
+    pub roles: Vec<Role>,
+    /// The partitions of a log in Kafka that it takes at its start, as in 0,1 [default: all]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub partitions: Option<Vec<usize>>,
+    /// Where other processes redirect the commands of its partitions [default: the address that it listens on]
+    #[arg(long, value_name = "URL", value_parser = service_url)]
+    pub advertise: Option<String>,
+    /// Answer anyone, on any address, although the pipeline has no tokens
+    #[arg(long)]
+    pub allow_unauthenticated: bool,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.replace("localhost:", "127.0.0.1:").parse().map_err(|_| "write it as in 127.0.0.1:8080")
+}
+
+fn service_url(text: &str) -> Result<String, &'static str> {
+    let url =
+        url::Url::parse(text).ok().filter(|url| url.scheme().starts_with("http") && !url.authority().contains('@'));
+    url.map(|url| url.as_str().trim_end_matches('/').into()).ok_or("write it as in http://10.0.0.1:8080")
+}
+
+#[derive(Args)]
+pub struct Auditing {
+    #[command(flatten)]
+    pub file: PipelineFile,
+    /// As in outcome=refused, stream_id=ID, actor=NAME or since=2026-01-31
+    #[arg(value_name = "COLUMN=VALUE")]
+    pub conditions: Vec<String>,
+    /// Write the rows to a new Parquet file
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    pub export: Option<PathBuf>,
+    /// Print one JSON object for each
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Relaying {
+    #[command(flatten)]
+    pub file: PipelineFile,
+    /// Have these dead letters tried again [default: all]
+    #[arg(long, value_name = "SEQ", num_args = 0.., group = "action")]
+    pub replay: Option<Vec<i64>>,
+    /// Have the relay go on without these dead letters
+    #[arg(long, value_name = "SEQ", num_args = 1.., group = "action")]
+    pub discard: Option<Vec<i64>>,
+    /// Have all events from this number on published again
+    #[arg(long, value_name = "SEQ", group = "action")]
+    pub from: Option<i64>,
+    /// Print one JSON object
+    #[arg(long, group = "action")]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Running {
+    #[command(flatten)]
+    pub file: PipelineFile,
     #[command(flatten)]
     pub workers: Workers,
     /// Set the checkpoint aside, and make the tables anew from the sources and the repairs
@@ -83,8 +196,8 @@ pub struct Running {
 pub enum Operation {
     /// List the unresolved rejects, or show one
     Rejects {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         /// The reject to show
         id: Option<String>,
         /// List the resolved ones too
@@ -99,8 +212,8 @@ pub enum Operation {
     },
     /// Have poison judged again from its original bytes, or deliver a corrected record
     Redrive {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         /// The rejects [default: all unresolved poison]
         ids: Vec<String>,
         /// A file with the corrected record, in the form that `rejects --raw` prints
@@ -112,8 +225,8 @@ pub enum Operation {
     },
     /// Pass the one version that an aggregate waits for
     Skip {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         aggregate: String,
         aggregate_id: String,
         #[arg(allow_negative_numbers = true)]
@@ -124,8 +237,8 @@ pub enum Operation {
     },
     /// Resolve rejects, or the events parked at one version, without applying them
     Dismiss {
-        /// The pipeline file
-        config: PathBuf,
+        #[command(flatten)]
+        file: PipelineFile,
         /// The rejects
         #[arg(required_unless_present = "parked", conflicts_with = "parked")]
         ids: Vec<String>,

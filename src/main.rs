@@ -1,12 +1,16 @@
 //! The command line.
 
 mod arguments;
+mod audit;
 mod demo;
+mod http;
 mod metrics;
 mod monitor;
 mod operate;
+mod outbox;
 mod process;
 mod report;
+mod serve;
 mod status;
 
 use std::path::Path;
@@ -38,7 +42,8 @@ fn check(config: &Path) -> Outcome {
     let sinks = plan.sinks.iter().filter_map(|sink| {
         if let Destination::Kafka { connection, .. } = &sink.destination { Some(connection) } else { None }
     });
-    sources.chain(sinks).try_for_each(foldline_stores::kafka::check)?;
+    let outbox = plan.service.outbox.iter().map(|outbox| &outbox.connection);
+    sources.chain(sinks).chain(outbox).try_for_each(foldline_stores::kafka::check)?;
     say(report::checked(config, &plan));
     Ok(ExitCode::SUCCESS)
 }
@@ -52,23 +57,23 @@ fn run(command: Command) -> Outcome {
     match command {
         Command::Demo { dir, orders, workers } => demo::run(dir, orders, workers.count()),
         Command::Check { config } => check(&config),
-        Command::Replay(Running { config, workers, rebuild, json }) => {
+        Command::Replay(Running { file, workers, rebuild, json }) => {
             process::log_to_standard_error(json);
-            let run = Run::replaying(Plan::load(&config)?, workers.count()).rebuilding(rebuild);
+            let run = Run::replaying(file.load()?, workers.count()).rebuilding(rebuild);
             conclude(&report::with_progress(run)?, json)
         }
-        Command::Run { running: Running { config, workers, rebuild, json }, listen } => {
+        Command::Run { running: Running { file, workers, rebuild, json }, listen } => {
             process::log_to_standard_error(json);
-            let run = Run::following(Plan::load(&config)?, workers.count()).rebuilding(rebuild);
+            let run = Run::following(file.load()?, workers.count()).rebuilding(rebuild);
             process::stop_on_signal(run.health().patience.clone())?;
             listen.map(|address| monitor::listen(address, run.health())).transpose()?;
             conclude(&run.execute(&|_| {})?, json)
         }
-        Command::Archive { config, once, json } => {
+        Command::Archive { file, once, json } => {
             process::log_to_standard_error(json);
             let patience = if once { Patience::default() } else { Patience::endless() };
             process::stop_on_signal(patience.clone())?;
-            let archived = foldline::archive(&Plan::load(&config)?, &patience)?;
+            let archived = foldline::archive(&file.load()?, &patience)?;
             say(if json {
                 serde_json::json!({ "sources": archived }).to_string()
             } else {
@@ -76,7 +81,15 @@ fn run(command: Command) -> Outcome {
             });
             Ok(ExitCode::SUCCESS)
         }
-        Command::Status { config, json } => status::run(Plan::load(&config)?, json),
+        Command::Status { file, json } => status::run(file.load()?, json),
+        Command::Serve(serving) => serve::run(serving),
+        Command::Load { settings, json } => {
+            let report = generate::load::run(settings, std::env::var("FOLDLINE_TOKEN").ok().as_deref().map(str::trim))?;
+            say(if json { serde_json::to_string(&report)? } else { report::loaded(&report) });
+            Ok(if report.errors + report.unexpected > 0 { FINDINGS.into() } else { ExitCode::SUCCESS })
+        }
+        Command::Audit(auditing) => audit::run(auditing),
+        Command::Outbox(relaying) => outbox::run(relaying),
         Command::Operate(operation) => operate::run(operation),
         Command::Gen(Generator::Orders { dir, settings, json }) => {
             let location = Location::parse(&dir, &std::env::current_dir()?)?;

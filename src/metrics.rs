@@ -129,11 +129,12 @@ impl Collector for Metrics {
     }
 }
 
-pub fn text(status: Status) -> String {
+pub fn text(status: Status, meters: Option<&foldline_commands::Meters>) -> String {
     let mut registry = Registry::with_prefix_and_labels(
         "foldline",
         [("pipeline".into(), escaped(&status.pipeline).into())].into_iter(),
     );
+    meters.iter().for_each(|meters| meters.register(&mut registry));
     registry.register_collector(Box::new(Metrics(status)));
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");

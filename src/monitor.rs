@@ -1,43 +1,46 @@
-//! The HTTP endpoints of a running pipeline. None shows a row or an event.
+//! The HTTP endpoints that say how a process is doing. None shows a row or an event.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::routing::get;
-use foldline::health::Health;
+use foldline::health::{Health, Status};
+use foldline_commands::Meters;
+use hyper::StatusCode;
+
+use crate::http::{self, Problem, Response};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const TEXT: &str = "text/plain; charset=utf-8";
 
-async fn ready(State(health): State<Arc<Health>>) -> (StatusCode, String) {
-    let status = health.status();
+pub fn ready(status: &Status) -> Response {
     match status.troubles.first() {
-        _ if status.ready => (StatusCode::OK, "ready\n".into()),
-        Some(trouble) => (StatusCode::SERVICE_UNAVAILABLE, format!("{} is failing\n", trouble.subject)),
-        None => (StatusCode::SERVICE_UNAVAILABLE, "not following\n".into()),
+        _ if status.ready => http::respond(StatusCode::OK, TEXT, "ready\n"),
+        Some(trouble) => {
+            http::respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{} is failing\n", trouble.subject))
+        }
+        None => http::respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "not following\n"),
     }
 }
 
-/// Serves for as long as the process lives.
-pub fn listen(address: SocketAddr, health: Arc<Health>) -> Result<(), Box<dyn std::error::Error>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = runtime
-        .block_on(tokio::net::TcpListener::bind(address))
-        .map_err(|error| format!("cannot listen on {address}: {error}"))?;
-    tracing::info!(address = %listener.local_addr()?, "listening");
-    let status = async |State(health): State<Arc<Health>>| {
-        ([(header::CONTENT_TYPE, "application/json")], serde_json::to_string(&health.status()).unwrap_or_default())
-    };
-    let metrics = async |State(health): State<Arc<Health>>| {
-        ([(header::CONTENT_TYPE, OPEN_METRICS)], crate::metrics::text(health.status()))
-    };
-    let routes = Router::new()
-        .route("/health", get(async || "alive\n"))
-        .route("/ready", get(ready))
-        .route("/status", get(status))
-        .route("/metrics", get(metrics));
-    std::thread::spawn(move || runtime.block_on(async { axum::serve(listener, routes.with_state(health)).await }));
-    Ok(())
+pub fn status(status: &Status) -> Response {
+    http::json(StatusCode::OK, serde_json::to_string(status).unwrap_or_default())
+}
+
+pub fn metrics(status: Status, meters: Option<&Meters>) -> Response {
+    http::respond(StatusCode::OK, OPEN_METRICS, crate::metrics::text(status, meters))
+}
+
+/// Serves a run's endpoints for as long as the process lives.
+pub fn listen(address: SocketAddr, health: Arc<Health>) -> Result<SocketAddr, String> {
+    http::listen(address, 1, move |request| {
+        std::future::ready(match request.uri().path() {
+            "/health" => Ok(http::respond(StatusCode::OK, TEXT, "alive\n")),
+            "/ready" => Ok(ready(&health.status())),
+            "/status" => Ok(status(&health.status())),
+            "/metrics" => Ok(metrics(health.status(), None)),
+            _ => {
+                Err(Problem::new(StatusCode::NOT_FOUND, "no_route", "there are /health, /ready, /status and /metrics"))
+            }
+        })
+    })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use foldline::repairs::{Repair, Version};
-use foldline::{Inspection, Plan, Reject};
+use foldline::{Inspection, Reject};
 use foldline_model::limits::RECORD_BYTES;
 
 use crate::Outcome;
@@ -74,11 +74,11 @@ fn read_record(path: &Path) -> Result<String, String> {
 }
 
 pub fn run(operation: Operation) -> Outcome {
-    let (Operation::Rejects { config, .. }
-    | Operation::Redrive { config, .. }
-    | Operation::Skip { config, .. }
-    | Operation::Dismiss { config, .. }) = &operation;
-    let inspection = Inspection::open(Plan::load(config)?)?;
+    let (Operation::Rejects { file, .. }
+    | Operation::Redrive { file, .. }
+    | Operation::Skip { file, .. }
+    | Operation::Dismiss { file, .. }) = &operation;
+    let inspection = Inspection::open(file.load()?)?;
     let (repair, reason) = match operation {
         Operation::Rejects { id, all, raw, json, .. } => return rejects(&inspection, id, all, raw, json),
         Operation::Redrive { ids, record: Some(path), reason, .. } => {

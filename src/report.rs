@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use foldline::generate::Planted;
+use foldline::generate::load::{Report, Times};
 use foldline::{Archived, Counts, Plan, Progress, Run, Summary};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
@@ -56,7 +57,37 @@ pub fn checked(path: &Path, plan: &Plan) -> String {
         count(plan.reconciliations.len() as u64, "reconciliation", "reconciliations"),
         count(plan.sinks.len() as u64, "sink", "sinks"),
     ];
-    format!("{} has no mistakes: {}", path.display(), parts.join(", "))
+    let commands = plan.service.log.map(|_| count(plan.service.commands.len() as u64, "command", "commands"));
+    format!("{} has no mistakes: {}", path.display(), parts.into_iter().chain(commands).collect::<Vec<_>>().join(", "))
+}
+
+pub fn loaded(report: &Report) -> String {
+    let Report { seconds, stale, conflicts, overloaded, errors, unexpected, probes, stale_probes, .. } = report;
+    let times = |times: &Times| times.percentiles().map(|(name, time)| format!("{name} {time:.1} ms")).join(", ");
+    let rate = |total, singular, plural, rate: f64| {
+        format!("{} in {seconds:.1} s, {}/s", count(total, singular, plural), HumanCount(rate.round() as u64))
+    };
+    let mut lines = vec![
+        format!(
+            "{}: {}",
+            rate(report.commands, "command", "commands", report.commands_per_second),
+            times(&report.command_ms)
+        ),
+        format!(
+            "  {stale} stale on purpose, {conflicts} other conflicts, {overloaded} overloaded, {errors} errors, {unexpected} unexpected"
+        ),
+    ];
+    if report.reads > 0 {
+        lines.push(format!(
+            "{}: {}",
+            rate(report.reads, "read", "reads", report.reads_per_second),
+            times(&report.read_ms)
+        ));
+    }
+    if *probes > 0 {
+        lines.push(format!("{stale_probes} of {probes} reads after a write were stale: {}", times(&report.probe_ms)));
+    }
+    lines.join("\n")
 }
 
 pub fn rate(summary: &Summary) -> String {

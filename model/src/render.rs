@@ -89,10 +89,9 @@ pub fn text(datum: Datum, data_type: &DataType) -> Option<String> {
 
 pub fn json(datum: Datum, data_type: &DataType, out: &mut String) {
     match (datum, data_type) {
-        (Datum::Nested(_), DataType::Struct(fields)) => object(
-            fields.iter().zip(datum.items()).map(|(field, item)| (field.name().clone(), item, field.data_type())),
-            out,
-        ),
+        (Datum::Nested(_), DataType::Struct(fields)) => {
+            object(fields.iter().zip(datum.items()).map(|(field, item)| (field.name(), item, field.data_type())), out)
+        }
         (Datum::Nested(_), DataType::Map(entries, _)) => {
             let DataType::Struct(parts) = entries.data_type() else { return out.push_str("null") };
             let members = datum.items().filter_map(|entry| {
@@ -104,6 +103,8 @@ pub fn json(datum: Datum, data_type: &DataType, out: &mut String) {
         (Datum::Nested(_), _) => {
             array(datum.items().map(|item| (item, item_type(data_type).unwrap_or(&DataType::Null))), out)
         }
+        (Datum::Int(value), DataType::Int32 | DataType::Int64) => _ = write!(out, "{value}"),
+        (Datum::Text(bytes), DataType::Utf8) if let Ok(text) = std::str::from_utf8(bytes) => string(text, out),
         _ => match text(datum, data_type) {
             None => out.push_str("null"),
             Some(text) if matches!(datum, Datum::Float(value) if !value.is_finite()) => string(&text, out),
@@ -113,15 +114,18 @@ pub fn json(datum: Datum, data_type: &DataType, out: &mut String) {
     }
 }
 
-fn string(text: &str, out: &mut String) {
-    out.push_str(&serde_json::Value::from(text).to_string());
+pub fn string(text: &str, out: &mut String) {
+    match text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
+        true => out.push_str(&serde_json::Value::from(text).to_string()),
+        false => out.extend(["\"", text, "\""]),
+    }
 }
 
-fn object<'a>(members: impl Iterator<Item = (String, Datum<'a>, &'a DataType)>, out: &mut String) {
+pub fn object<'a>(members: impl Iterator<Item = (impl AsRef<str>, Datum<'a>, &'a DataType)>, out: &mut String) {
     out.push('{');
     for (index, (name, datum, data_type)) in members.enumerate() {
         out.push_str(if index > 0 { "," } else { "" });
-        string(&name, out);
+        string(name.as_ref(), out);
         out.push(':');
         json(datum, data_type, out);
     }

@@ -282,7 +282,7 @@ fn archive_source(
 pub fn archive(plan: &Plan, patience: &Patience) -> Result<Vec<Archived>, Error> {
     let sources = plan.sources.iter().filter_map(|source| match &source.medium {
         Medium::Kafka(topics) => Some((&source.name, topics, topics.archive.as_ref()?)),
-        Medium::Files(_) => None,
+        Medium::Files(_) | Medium::Table(_) => None,
     });
     let sources: Vec<_> = sources.collect();
     if sources.is_empty() {

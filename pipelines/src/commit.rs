@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use foldline_operators::Tick;
 use foldline_operators::counts::Counts;
 use foldline_operators::order::Reply;
 use foldline_operators::saved::{self, Entry, KEY_GROUPS, Kind, Part};
@@ -81,19 +82,17 @@ impl Committer<'_> {
         })
     }
 
-    /// The outputs whose restored rows nobody needs.
-    pub fn unwanted(&self) -> Vec<bool> {
-        let is_wanted = |output: usize| {
-            let wants = |outlet: &Outlet| {
-                outlet
-                    .outputs
-                    .iter()
-                    .position(|own| *own == output)
-                    .is_some_and(|own| outlet.needs_whole || outlet.connector.observes(own))
+    /// For each output, the first tick whose rows the commits need. A checkpoint is restored in tick 0.
+    pub fn wanted_from(&self) -> Vec<Tick> {
+        let first = |output: usize| {
+            let of_outlet = |outlet: &Outlet| {
+                let own = outlet.outputs.iter().position(|own| *own == output)?;
+                Some(Tick::from(self.manifest.epoch > 0 && !outlet.needs_whole && !outlet.connector.observes(own)))
             };
-            output < foldline_plan::sink::Findings::ALL.len() || self.outlets.iter().any(wants)
+            let is_finding = output < foldline_plan::sink::Findings::ALL.len();
+            if is_finding { 0 } else { self.outlets.iter().filter_map(of_outlet).min().unwrap_or(Tick::MAX) }
         };
-        (0..self.plan.outputs.len()).map(|output| self.manifest.epoch > 0 && !is_wanted(output)).collect()
+        (0..self.plan.outputs.len()).map(first).collect()
     }
 
     /// Works until the last epoch has been published.

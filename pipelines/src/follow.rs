@@ -27,13 +27,14 @@ pub(crate) fn watch_logs<'scope, 'a>(
     watches: &'a [Option<Arc<dyn Watch>>],
     feed: &'a Feed,
     health: &'a Health,
+    commits: bool,
 ) {
     for (reader, watch) in watches.iter().enumerate().filter_map(|(reader, watch)| Some((reader, watch.as_ref()?))) {
         scope.spawn(move || {
             while !feed.has_failed() {
                 if let Some(ends) = watch.ends() {
                     health.note_ends(reader, ends);
-                    watch.acknowledge(&health.committed_offsets(reader));
+                    commits.then(|| watch.acknowledge(&health.committed_offsets(reader)));
                 }
                 if !health.patience.sleep(POLL) {
                     break;
@@ -58,6 +59,7 @@ pub(crate) fn follow<'a>(
     if intake.wait().is_break() {
         return intake;
     }
+    intake.tables.iter().for_each(|tables| tables.show());
     health.start_following();
     tracing::info!(deliveries = health.status().counts.deliveries, "caught up, and following");
 

@@ -10,6 +10,7 @@ use foldline_sinks::Run;
 use crate::engine::Collector;
 use crate::feed::Feed;
 use crate::health::Health;
+use crate::served::Tables;
 
 /// The key of each of the plan's outputs, then that of the tolerated differences.
 pub(crate) fn keys(plan: &Plan) -> impl Iterator<Item = &[usize]> {
@@ -37,22 +38,31 @@ pub(crate) struct Gatherer {
     feed: Arc<Feed>,
     worker: usize,
     health: Arc<Health>,
-    /// The outputs whose rows in tick 0, as a checkpoint restores them, are only counted.
-    unwanted: Vec<bool>,
+    /// For each output, the first tick whose rows are more than counted.
+    wanted_from: Vec<Tick>,
+    tables: Option<Arc<Tables>>,
     seal: Option<(Tick, Sender<Share>)>,
     /// Up to the seal, and after it.
     shares: [Share; 2],
 }
 
 impl Gatherer {
-    pub fn new(plan: &Arc<Plan>, feed: &Arc<Feed>, worker: usize, health: &Arc<Health>, unwanted: &[bool]) -> Gatherer {
+    pub fn new(
+        plan: &Arc<Plan>,
+        feed: &Arc<Feed>,
+        worker: usize,
+        health: &Arc<Health>,
+        wanted_from: &[Tick],
+        tables: &Option<Arc<Tables>>,
+    ) -> Gatherer {
         let shares = [Share::new(plan), Share::new(plan)];
         Gatherer {
             plan: plan.clone(),
             feed: feed.clone(),
             worker,
             health: health.clone(),
-            unwanted: unwanted.into(),
+            wanted_from: wanted_from.into(),
+            tables: tables.clone(),
             seal: None,
             shares,
         }
@@ -67,7 +77,8 @@ impl Gatherer {
 
 impl Collector for Gatherer {
     fn collect(&mut self, output: usize, updates: &[Update]) {
-        let (sealed, is_unwanted) = (self.sealed_tick(), self.unwanted.get(output) == Some(&true));
+        self.tables.iter().for_each(|tables| tables.collect(output, updates));
+        let (sealed, wanted_from) = (self.sealed_tick(), self.wanted_from.get(output).copied().unwrap_or(0));
         for (row, tick, copies) in updates {
             let share = &mut self.shares[usize::from(*tick > sealed)];
             let Some(run) = share.runs.get_mut(output) else {
@@ -75,7 +86,7 @@ impl Collector for Gatherer {
                 continue;
             };
             share.growth[output] += *copies as i64;
-            if !(is_unwanted && *tick == 0) {
+            if *tick >= wanted_from {
                 run.push(row, *copies);
             }
         }
@@ -83,6 +94,10 @@ impl Collector for Gatherer {
 
     fn reach(&mut self, tick: Option<Tick>) {
         if self.worker == 0 {
+            // After a failure, a tick may lack some of its jobs.
+            if let Some((tables, tick)) = self.tables.as_ref().zip(tick).filter(|_| !self.feed.has_failed()) {
+                tables.complete(tick);
+            }
             self.health.complete(tick);
         }
         let sealed = self.sealed_tick();

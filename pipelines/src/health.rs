@@ -180,7 +180,8 @@ impl Health {
         }
     }
 
-    pub(crate) fn is_following(&self) -> bool {
+    /// Whether it has caught up.
+    pub fn is_following(&self) -> bool {
         self.is_following.load(Ordering::Acquire)
     }
 

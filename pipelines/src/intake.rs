@@ -18,10 +18,12 @@ use foldline_stores::series::checksum;
 
 use crate::checkpoint::manifest::Reading;
 use crate::feed::{Feed, Target, Work};
+use crate::freshness::Reached;
 use crate::gather::Share;
 use crate::health::Health;
 use crate::journal::{Journal, Step};
 use crate::readers::{self, Reader};
+use crate::served::Tables;
 
 const LIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// Nobody sees the commits of a run that is catching up, so they only bound what a crash costs.
@@ -67,6 +69,7 @@ pub(crate) struct Intake<'a> {
     pub has_news: bool,
     /// Whether the sinks have yet to be given the tables as of the last epoch.
     pub is_unpublished: bool,
+    pub tables: Option<&'a Tables>,
     health: &'a Health,
     saves: bool,
     epochs: Sender<Sealed>,
@@ -101,6 +104,7 @@ impl<'a> Intake<'a> {
             listings: Vec::new(),
             has_news: false,
             is_unpublished: true,
+            tables: None,
             health,
             saves,
             epochs,
@@ -124,6 +128,10 @@ impl<'a> Intake<'a> {
     fn offsets(&self) -> BTreeMap<String, Offsets> {
         let logs = self.readers.iter().filter(|reader| !reader.position.offsets.is_empty());
         logs.map(|reader| (reader.name.clone(), reader.position.offsets.clone())).collect()
+    }
+
+    fn note_end(&self) {
+        self.tables.iter().for_each(|tables| tables.note_end(self.feed.tick(), Reached::of(self.plan, self.offsets())));
     }
 
     fn note_offsets(&mut self) {
@@ -172,6 +180,7 @@ impl<'a> Intake<'a> {
                     Mark::Offsets(offsets) => {
                         if *offsets != self.readers[reader].position.offsets {
                             self.has_news = true;
+                            self.tick_began.get_or_insert_with(Instant::now);
                             self.note_turn(reader);
                         }
                         self.health.reach(reader, offsets);
@@ -202,6 +211,7 @@ impl<'a> Intake<'a> {
         }
         if is_following && self.tick_began.is_some_and(|began| !self.is_busy || began.elapsed() >= BUSY_TICK) {
             self.tick_began = None;
+            self.note_end();
             self.feed.advance();
         }
         if is_due && (is_free || self.epoch_began.elapsed() >= interval + OVERDUE) {
@@ -222,6 +232,7 @@ impl<'a> Intake<'a> {
         let ((reply, replies), (share, shares), (_receipt, receipt)) =
             (mpsc::sync_channel(2), mpsc::channel(), mpsc::channel());
         self.feed.add(Work::Order(Order { task: Task::Seal { saves, is_last }, reply: Some(reply) }))?;
+        self.note_end();
         self.feed.seal(share);
         let references = self.plan.references.iter().zip(&self.listings).map(|(reference, listing)| {
             let position = Position { files: listing.clone(), ..Position::default() };

@@ -57,6 +57,7 @@ impl Reader {
     pub fn describe(&self, plan: &Plan) -> SourcePosition {
         let url = match &plan.sources[self.pass.source].medium {
             Medium::Files(files) => files.location.to_string(),
+            Medium::Table(database) => database.to_string(),
             Medium::Kafka(topics) => format!("kafka://{}", topics.connection.brokers),
         };
         describe(&self.name, url, &self.position)

@@ -124,6 +124,10 @@ pub(crate) fn render<'scope>(
     let mut tables =
         Tables { scope, plan, vault, taps: folded.taps, references: ingested.references, views: Vec::new(), errors };
     for view in &plan.views {
+        if view.is_idle {
+            tables.views.push((concatenate(scope, None), None));
+            continue;
+        }
         let stage = tables.relation(&view.relation, &view.table.name);
         let keeper = stage.keeper.clone();
         tables.views.push((stage.finish(), keeper));

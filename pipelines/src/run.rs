@@ -10,6 +10,7 @@ use foldline_stores::Patience;
 
 use crate::ages::Ages;
 use crate::catch_up::{Progress, catch_up};
+use crate::checkpoint::{Checkpoints, Folder};
 use crate::commit::Committer;
 use crate::gather::Gatherer;
 use crate::health::Health;
@@ -19,7 +20,8 @@ use crate::outlets::Outlet;
 use crate::readers::{readers, still_possible};
 use crate::references::ReferenceReader;
 use crate::repairs::Repairs;
-use crate::start::{Start, take_over};
+use crate::served::Tables;
+use crate::start::{Start, look_on, take_over};
 use crate::tally::Tally;
 use crate::{Error, Summary, engine, follow, restore};
 
@@ -28,6 +30,9 @@ pub struct Run {
     workers: usize,
     follows: bool,
     is_rebuild: bool,
+    /// False leaves the checkpoints and the sinks to another run.
+    commits: bool,
+    tables: Option<Arc<Tables>>,
     health: Arc<Health>,
 }
 
@@ -38,15 +43,40 @@ pub fn replay(plan: Plan, workers: usize, report: &dyn Fn(Progress)) -> Result<S
 }
 
 impl Run {
+    fn new(plan: Arc<Plan>, workers: usize, patience: Patience) -> Run {
+        let (follows, health) = (patience.is_endless(), Arc::new(Health::new(&plan.name, patience)));
+        Run { plan, workers, follows, is_rebuild: false, commits: true, tables: None, health }
+    }
+
     pub fn replaying(plan: Plan, workers: usize) -> Run {
-        let health = Arc::new(Health::new(&plan.name, Patience::default()));
-        Run { plan: Arc::new(plan), workers, follows: false, is_rebuild: false, health }
+        Run::new(plan.into(), workers, Patience::default())
     }
 
     /// Goes on until its health's patience is told to stop.
-    pub fn following(plan: Plan, workers: usize) -> Run {
-        let health = Arc::new(Health::new(&plan.name, Patience::endless()));
-        Run { plan: Arc::new(plan), workers, follows: true, is_rebuild: false, health }
+    pub fn following(plan: impl Into<Arc<Plan>>, workers: usize) -> Run {
+        Run::new(plan.into(), workers, Patience::endless())
+    }
+
+    /// Keeps `tables` current. Unless it `commits`, it starts at another run's checkpoint and writes nothing.
+    pub fn serving(self, tables: Option<Arc<Tables>>, commits: bool) -> Run {
+        Run { tables, commits, ..self }
+    }
+
+    /// The checkpoints if the run makes any, their folder if it reads that, and what it takes from there.
+    fn start(&self) -> Result<(Option<Checkpoints>, Option<Folder>, Start), Error> {
+        let (plan, patience) = (&self.plan, &self.health.patience);
+        // Otherwise a replay would undo the repairs that were made to a run's tables.
+        let has_run = matches!(&plan.default_checkpoints, Location::Local(folder) if folder.join("manifests").exists());
+        if !self.commits {
+            let folder = Folder::open(plan, patience)?;
+            look_on(plan, &folder).map(|start| (None, Some(folder), start))
+        } else if self.follows || plan.checkpoints.is_some() || has_run {
+            let (checkpoints, start) = take_over(plan, self.is_rebuild, patience)?;
+            let folder = checkpoints.folder.clone();
+            Ok((Some(checkpoints), Some(folder), start))
+        } else {
+            Ok((None, None, Start::default()))
+        }
     }
 
     /// Whether to make the tables anew from the sources and the repairs, in the order in which those were read.
@@ -60,15 +90,13 @@ impl Run {
 
     pub fn execute(self, report: &dyn Fn(Progress)) -> Result<Summary, Error> {
         let (started, plan, health, patience) = (Instant::now(), &self.plan, &*self.health, &self.health.patience);
-        // Otherwise a replay would undo the repairs that were made to a run's tables.
-        let has_run = matches!(&plan.default_checkpoints, Location::Local(folder) if folder.exists());
-        let saves = self.follows || plan.checkpoints.is_some() || has_run;
-        let outlets = Outlet::open_all(plan, patience)?;
+        self.tables.iter().for_each(|tables| tables.begin());
+        let outlets = if self.commits { Outlet::open_all(plan, patience)? } else { Vec::new() };
         let references = (0..plan.references.len()).map(|index| ReferenceReader::open(plan, index, patience));
         let mut references = references.collect::<Result<Vec<_>, _>>()?;
-        let (checkpoints, start) = saves.then(|| take_over(plan, self.is_rebuild, patience)).transpose()?.unzip();
-        let Start { manifest, mut journal, findings, earlier_steps, has_same_rules } = start.unwrap_or_default();
-        let folder = checkpoints.as_ref().map(|checkpoints| checkpoints.folder.clone());
+        let (checkpoints, folder, start) = self.start()?;
+        let (Start { manifest, mut journal, findings, earlier_steps, has_same_rules }, saves) =
+            (start, folder.is_some());
 
         let mut readers = readers(plan, &manifest.read, &journal);
         let connected = readers.iter().map(|reader| reader.connect(plan, earlier_steps.is_some(), patience));
@@ -113,19 +141,21 @@ impl Run {
         }
         let is_unpublished = published.is_none() || committer.outlets.iter().any(|outlet| outlet.needs_whole);
 
-        let (shared_plan, shared_health, unwanted) = (plan.clone(), self.health.clone(), committer.unwanted());
-        let gatherer = move |worker, feed: &_| Gatherer::new(&shared_plan, feed, worker, &shared_health, &unwanted);
+        let (shared, wanted_from) = ((plan.clone(), self.health.clone(), self.tables.clone()), committer.wanted_from());
+        let gatherer =
+            move |worker, feed: &_| Gatherer::new(&shared.0, feed, worker, &shared.1, &wanted_from, &shared.2);
         engine::run(plan, self.workers, saves, gatherer, |feed| {
             let (epochs, sealed) = mpsc::channel();
             let committer = &mut committer;
             std::thread::scope(|scope| {
                 scope.spawn(move || committer.serve(&sealed, feed).unwrap_or_else(|error| feed.close(Some(error))));
                 if self.follows {
-                    follow::watch_logs(scope, &watches, feed, health);
+                    follow::watch_logs(scope, &watches, feed, health, self.commits);
                 }
                 let mut intake = Intake::new(plan, feed, health, saves, epochs);
                 (intake.readers, intake.journal, intake.listings) = (readers, journal, listings);
                 (intake.repairs, intake.is_unpublished) = (manifest.read.repairs, is_unpublished);
+                intake.tables = self.tables.as_deref();
                 let repairs = folder.as_ref().map(|folder| Repairs::new(plan, folder));
                 let outcome = (|| {
                     for reference in &mut references {

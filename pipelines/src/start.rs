@@ -24,6 +24,27 @@ pub(crate) struct Start {
     pub has_same_rules: bool,
 }
 
+/// The sections in which the plan differs from what a checkpoint was made with.
+fn conflicts(plan: &Plan, roots: &[String], manifest: &Manifest) -> Vec<String> {
+    let mut sections = plan.fingerprint.conflicts(&manifest.fingerprint, &manifest.usage);
+    if sections.is_empty() {
+        let lacking = roots.iter().filter(|root| !manifest.roots.contains(root));
+        sections.extend(
+            lacking.map(|root| format!("what `{}` needs of past events", root.split(':').next().unwrap_or(root))),
+        );
+    }
+    sections.dedup();
+    sections
+}
+
+/// For a run that commits nothing: the last checkpoint if it fits the plan, and otherwise the beginning.
+pub(crate) fn look_on(plan: &Arc<Plan>, folder: &Folder) -> Result<Start, Error> {
+    let fits = |last: &Manifest| last.epoch > 0 && conflicts(plan, &engine::roots(plan), last).is_empty();
+    let Some((_, manifest)) = folder.latest()?.filter(|(_, last)| fits(last)) else { return Ok(Start::default()) };
+    let journal = Journal::load(&folder.read_merged(&manifest, Shelf::Steps)?, manifest.read.steps_taken);
+    Ok(Start { findings: folder.read_merged(&manifest, Shelf::Findings)?, manifest, journal, ..Start::default() })
+}
+
 /// Takes the checkpoints over, unless they were made with other rules.
 pub(crate) fn take_over(
     plan: &Arc<Plan>,
@@ -32,16 +53,7 @@ pub(crate) fn take_over(
 ) -> Result<(Checkpoints, Start), Error> {
     let roots = engine::roots(plan);
     let folder = Folder::open(plan, patience)?;
-    let conflicts = |manifest: &Manifest| {
-        let mut sections = plan.fingerprint.conflicts(&manifest.fingerprint, &manifest.usage);
-        let lacking = roots.iter().filter(|root| sections.is_empty() && !manifest.roots.contains(root));
-        let lacking: Vec<_> = lacking
-            .map(|root| format!("what `{}` needs of past events", root.split(':').next().unwrap_or(root)))
-            .collect();
-        sections.extend(lacking);
-        sections.dedup();
-        sections
-    };
+    let conflicts = |manifest: &Manifest| conflicts(plan, &roots, manifest);
     let mut checkpoints =
         Checkpoints::take_over(folder.clone(), &plan.name, is_rebuild, |manifest| match conflicts(manifest) {
             sections if sections.is_empty() || is_rebuild || manifest.counts.deliveries == 0 => Ok(()),

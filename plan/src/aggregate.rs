@@ -2,6 +2,7 @@
 
 use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::convert::Convert;
+use foldline_model::expr::{Binary, Comparison};
 use foldline_model::fold::State;
 use foldline_model::types::{self, fold_case};
 use foldline_model::{Datum, Expr, Op};
@@ -27,6 +28,8 @@ pub struct Aggregate {
     pub envelope: Vec<FieldRef>,
     /// Which deliveries it takes, over the envelope.
     pub condition: Option<Expr>,
+    /// The `stream_type` of the events that it takes from a log, if not of all.
+    pub stream: Option<String>,
     pub state: State,
     pub events: Vec<Event>,
     /// The payload fields of all events, each in the type that holds every declaration of it.
@@ -42,7 +45,7 @@ pub(crate) struct PayloadField {
 
 impl Aggregate {
     pub(crate) fn read(entry: Entry, index: usize, sources: &[Source], catalog: &mut Catalog) -> Aggregate {
-        let section = entry.section(&["from", "table", "where", "state", "events"]);
+        let section = entry.section(&["from", "table", "where", "stream", "state", "events", "commands"]);
         let mut aggregate = Aggregate {
             name: entry.name.into(),
             sources: Vec::new(),
@@ -51,6 +54,7 @@ impl Aggregate {
             by_arrival: false,
             envelope: standard_envelope(),
             condition: None,
+            stream: None,
             state: State::default(),
             events: Vec::new(),
             payload: Vec::new(),
@@ -70,6 +74,11 @@ impl Aggregate {
                 )
             })
         });
+        match section.get("stream") {
+            Some(stream) => drop(stream.parse(|name| aggregate.take_stream(name))),
+            // Where that fails, the commands say why.
+            None => drop(section.get("commands").map(|_| aggregate.take_stream(entry.name))),
+        }
         for column in declare::columns(section.entries("state")) {
             if matches!(column.field.name().as_str(), "aggregate_id" | "version") {
                 column
@@ -131,6 +140,16 @@ impl Aggregate {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn take_stream(&mut self, name: &str) -> Result<(), Problem> {
+        let column = self.envelope.iter().position(|field| field.name() == crate::log::ENVELOPE[0]);
+        let column = column.ok_or_else(|| Problem::new("only a log has streams", "choose the events with `where`"))?;
+        let is_own =
+            Expr::binary(Binary::Compare(Comparison::Equal), Expr::column(column), Expr::literal(Datum::text(name)));
+        self.condition = Some(Expr::chain(Binary::And, self.condition.take().into_iter().chain([is_own]).collect()));
+        self.stream = Some(name.into());
         Ok(())
     }
 

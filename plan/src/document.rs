@@ -1,6 +1,7 @@
 //! Walks the TOML of a pipeline file, and notes each mistake instead of stopping at the first.
 
 use std::cell::RefCell;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
@@ -144,6 +145,10 @@ impl<'d> Entry<'d> {
         self.value.get_ref().is_table()
     }
 
+    pub fn is_string(self) -> bool {
+        self.value.get_ref().is_str()
+    }
+
     pub fn is_list(self) -> bool {
         self.value.get_ref().is_array()
     }
@@ -211,6 +216,13 @@ impl<'d> Entry<'d> {
         )
     }
 
+    /// A whole number in `range`, which starts at zero or above.
+    pub fn count(self, range: RangeInclusive<i64>) -> Option<usize> {
+        let message = format!("`{}` must be from {} to {}", self.name, range.start(), range.end());
+        let count = Some(self.integer()?).filter(|count| range.contains(count));
+        self.check(count.map(|count| count as usize).ok_or_else(|| Problem::new(message, "choose a number in between")))
+    }
+
     pub fn boolean(self) -> Option<bool> {
         self.expect(self.value.get_ref().as_bool(), "true or false", "true")
     }
@@ -221,6 +233,15 @@ impl<'d> Entry<'d> {
             .into_iter()
             .flat_map(|items| items.iter());
         items.map(|value| Entry { value, key_offset: value.span().start, ..self }).collect()
+    }
+
+    /// A value, or a list of them.
+    pub fn one_or_more(self) -> Vec<Entry<'d>> {
+        let items = if self.is_list() { self.list() } else { vec![self] };
+        if items.is_empty() {
+            self.fail(format!("`{}` is empty", self.name), "list one or more");
+        }
+        items
     }
 
     pub fn entries(self) -> Vec<Entry<'d>> {

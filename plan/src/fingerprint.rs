@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldline_model::types::fold_case;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -106,16 +107,21 @@ impl Fingerprint {
             let keys = digest(entry, &["type", "filter", "envelope", "format", "delimiter", "columns"]);
             add("sources", entry, hash(&format!("{keys} {} {}", source.first_version, read.join(" "))));
         }
-        for entry in root.entries("views") {
+        let is_idle =
+            |entry: &Entry| plan.views.iter().any(|view| view.is_idle && view.table.name == fold_case(entry.name));
+        for entry in root.entries("views").into_iter().filter(|entry| !is_idle(entry)) {
             let (sql, key) = if entry.is_table() { (entry.get("sql"), entry.get("key")) } else { (Some(entry), None) };
             add("views", entry, hash(&sql.into_iter().chain(key).map(spell).collect::<String>()));
         }
-        for (kind, keys) in [
-            ("aggregates", &["from", "table", "where", "state"][..]),
-            ("tables", &["columns"]),
-            ("reconcile", &["expected", "actual", "key", "tolerance"]),
-        ] {
-            root.entries(kind).into_iter().for_each(|entry| drop(add(kind, entry, digest(entry, keys))));
+        root.entries("tables").into_iter().for_each(|entry| drop(add("tables", entry, digest(entry, &["columns"]))));
+        for entry in root.entries("reconcile") {
+            if plan.reconciliations.iter().any(|each| each.name == entry.name) {
+                add("reconcile", entry, digest(entry, &["expected", "actual", "key", "tolerance"]));
+            }
+        }
+        for (entry, aggregate) in root.entries("aggregates").into_iter().zip(&plan.aggregates) {
+            let stream = aggregate.stream.as_deref().unwrap_or_default();
+            add("aggregates", entry, digest(entry, &["from", "table", "where", "state"]) + stream);
         }
         for (entry, aggregate) in root.entries("aggregates").into_iter().zip(&plan.aggregates) {
             let events = entry.get("events").into_iter().flat_map(Entry::entries);
@@ -128,6 +134,11 @@ impl Fingerprint {
             print.events.insert(entry.name.into(), events.collect());
         }
         print
+    }
+
+    /// Of everything that one aggregate's state depends on.
+    pub fn of_aggregate(&self, name: &str) -> String {
+        hash(&serde_json::json!([self.sections.get(&format!("aggregates.{name}")), self.events.get(name)]).to_string())
     }
 
     /// The sections in which these rules differ from `earlier` in a way that the events applied so far would show.

@@ -43,15 +43,6 @@ impl fmt::Debug for Connection {
     }
 }
 
-/// A string, or a list of them.
-fn one_or_more(entry: Entry) -> Vec<Entry> {
-    let items = if entry.is_list() { entry.list() } else { vec![entry] };
-    if items.is_empty() {
-        entry.fail(format!("`{}` is empty", entry.name), "list one or more");
-    }
-    items
-}
-
 impl Connection {
     pub(crate) const KEYS: [&str; 2] = ["brokers", "properties"];
 
@@ -63,7 +54,8 @@ impl Connection {
             )),
             false => Ok(text.trim().to_string()),
         };
-        let brokers = section.require("brokers", "brokers = \"localhost:9092\"").map(one_or_more).unwrap_or_default();
+        let brokers =
+            section.require("brokers", "brokers = \"localhost:9092\"").map(Entry::one_or_more).unwrap_or_default();
         let brokers: Vec<_> = brokers.into_iter().filter_map(|entry| entry.parse(broker)).collect();
         let mut connection = Connection { brokers: brokers.join(","), properties: Vec::new() };
         section.entries("properties").into_iter().for_each(|entry| connection.add(entry.name.into(), entry));
@@ -104,6 +96,8 @@ pub struct Topics {
     pub archive_interval: Duration,
     /// Whether to go on when records have been deleted unread.
     pub accept_expired: bool,
+    /// For a log: how many its topic is to have.
+    pub partitions: Option<usize>,
 }
 
 impl Topics {
@@ -111,7 +105,7 @@ impl Topics {
 
     pub(crate) fn read(section: &Section) -> Topics {
         let mut names = Vec::new();
-        for entry in section.require("topics", "topics = [\"orders\"]").map(one_or_more).unwrap_or_default() {
+        for entry in section.require("topics", "topics = [\"orders\"]").map(Entry::one_or_more).unwrap_or_default() {
             match entry.parse(topic_name) {
                 Some(name) if names.contains(&name) => {
                     entry.fail(format!("`{name}` is listed twice"), "list each topic once")
@@ -119,6 +113,10 @@ impl Topics {
                 name => names.extend(name),
             }
         }
+        Topics::named(names, section)
+    }
+
+    pub(crate) fn named(names: Vec<String>, section: &Section) -> Topics {
         let interval = section.get("archive_interval").and_then(|entry| entry.parse(duration));
         Topics {
             connection: Connection::read(section),
@@ -126,6 +124,7 @@ impl Topics {
             archive: section.get("archive").and_then(Location::read),
             archive_interval: interval.unwrap_or(DEFAULT_ARCHIVE_INTERVAL),
             accept_expired: section.get("accept_expired").and_then(Entry::boolean).unwrap_or(false),
+            partitions: None,
         }
     }
 }

@@ -5,17 +5,22 @@
 
 pub mod aggregate;
 pub mod binding;
+pub mod command;
 mod declare;
 mod document;
 pub mod files;
 pub mod fingerprint;
 pub mod kafka;
+pub mod log;
 pub mod mistake;
 mod optimize;
 mod places;
 pub mod reconcile;
 pub mod relation;
+pub mod route;
 mod rule;
+pub mod served;
+pub mod service;
 pub mod sink;
 pub mod source;
 mod sql;
@@ -28,6 +33,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foldline_model::limits::PIPELINE_BYTES;
+use foldline_model::types::fold_case;
 
 use crate::aggregate::Aggregate;
 use crate::document::{Document, Entry};
@@ -35,6 +41,8 @@ use crate::files::Location;
 use crate::fingerprint::Fingerprint;
 use crate::mistake::Mistakes;
 use crate::reconcile::Reconciliation;
+use crate::served::{Known, Served};
+use crate::service::Service;
 use crate::sink::{Output, Sink};
 use crate::source::Source;
 use crate::sql::Catalog;
@@ -47,6 +55,8 @@ pub struct Plan {
     pub checkpoints: Option<Location>,
     /// Where a pipeline that follows its sources keeps its checkpoints if the file names no place.
     pub default_checkpoints: Location,
+    /// The folder of the embedded log, and of whatever else the file names no place for.
+    pub data: PathBuf,
     pub commit_interval: Option<Duration>,
     pub fingerprint: Fingerprint,
     pub sources: Vec<Source>,
@@ -57,9 +67,22 @@ pub struct Plan {
     pub reconciliations: Vec<Reconciliation>,
     /// The streams that leave the fold.
     pub taps: Vec<Tap>,
-    /// The tables that are collected: those that a sink writes, and the findings.
+    /// The tables that are collected: those that a sink writes or that are served, and the findings.
     pub outputs: Vec<Output>,
     pub sinks: Vec<Sink>,
+    pub service: Service,
+    /// The findings come first.
+    pub served: Vec<Served>,
+}
+
+/// What the command line adds to a pipeline file.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// By default `.foldline/NAME`, beside the file.
+    pub data: Option<PathBuf>,
+    /// If there are any, the plan computes just these, and has checkpoints of its own.
+    pub tables: Vec<String>,
+    pub serves: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,6 +101,10 @@ pub type Environment<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
 impl Plan {
     /// Reads a pipeline file, with the process's environment.
     pub fn load(path: &Path) -> Result<Plan, LoadError> {
+        Plan::load_with(path, &Options::default())
+    }
+
+    pub fn load_with(path: &Path, options: &Options) -> Result<Plan, LoadError> {
         let failed = |cause| LoadError::Read { path: path.into(), cause };
         let file = std::fs::File::open(path).map_err(failed)?;
         let mut text = String::new();
@@ -86,15 +113,19 @@ impl Plan {
         if text.len() > PIPELINE_BYTES {
             return Err(LoadError::TooLarge(path.into()));
         }
-        Ok(Plan::parse(&text, path, &|name| std::env::var(name).ok())?)
+        Ok(Plan::parse_with(&text, path, &|name| std::env::var(name).ok(), options)?)
     }
 
     /// Plans `text` as if it were the file at `path`.
     pub fn parse(text: &str, path: &Path, environment: Environment) -> Result<Plan, Mistakes> {
-        sql::with_deep_stack(|| Document::read(text, path, environment, Plan::read))
+        Plan::parse_with(text, path, environment, &Options::default())
     }
 
-    fn read(root: Entry) -> Plan {
+    fn parse_with(text: &str, path: &Path, environment: Environment, options: &Options) -> Result<Plan, Mistakes> {
+        sql::with_deep_stack(|| Document::read(text, path, environment, |root| Plan::read(root, options)))
+    }
+
+    fn read(root: Entry, options: &Options) -> Plan {
         let root = root.section(&[
             "name",
             "checkpoints",
@@ -105,15 +136,28 @@ impl Plan {
             "tables",
             "reconcile",
             "sinks",
+            "queries",
+            "service",
+            "outbox",
+            "audit",
         ]);
         let name = root.require("name", "name = \"my_pipeline\"").and_then(Entry::string).unwrap_or_default();
-        let checkpoints = root.get("checkpoints").and_then(Location::read);
-        let default_checkpoints = Location::Local(root.entry.folder().join(".foldline").join(files::segment(&name)));
+        let data = options.data.as_ref().map(|data| std::path::absolute(data).unwrap_or(data.clone()));
+        let data = data.unwrap_or_else(|| root.entry.folder().join(".foldline").join(files::segment(&name)));
+        let mut chosen: Vec<_> = options.tables.iter().map(|table| fold_case(table)).collect();
+        chosen.sort();
+        chosen.dedup();
+        let own = |location: Location| match &chosen[..] {
+            [] => location,
+            _ => location.join(&format!("tables/{}", files::segment(&chosen.join("-")))),
+        };
+        let checkpoints = root.get("checkpoints").and_then(Location::read).map(own);
+        let default_checkpoints = own(Location::Local(data.clone()));
         let commit_interval = root.get("commit_interval").and_then(|entry| entry.parse(declare::duration));
         let mut catalog = Catalog::default();
 
         let source_entries = root.entries("sources");
-        let mut sources: Vec<_> = source_entries.iter().map(|entry| Source::read(*entry)).collect();
+        let mut sources: Vec<_> = source_entries.iter().map(|entry| Source::read(*entry, &data)).collect();
         if root.entries("aggregates").is_empty() && root.entries("tables").is_empty() {
             root.entry
                 .fail("the pipeline has no aggregate", "declare one, as in [aggregates.NAME] with from = [\"SOURCE\"]");
@@ -127,9 +171,23 @@ impl Plan {
         let reconciliations = root.entries("reconcile").into_iter();
         let mut reconciliations: Vec<_> =
             reconciliations.filter_map(|entry| Reconciliation::read(entry, &aggregates, &catalog)).collect();
-        let (sinks, mut outputs) = sink::read_all(&root.entries("sinks"), &name, &aggregates, &catalog);
+        let mut sinks = root.entries("sinks");
+        if !chosen.is_empty() {
+            let inputs = chosen.iter().filter_map(|name| Some(catalog.find(name).ok()??.input));
+            view::keep_only(&inputs.collect::<Vec<_>>(), &mut views, &mut reconciliations);
+            sinks.retain(|entry| sink::keeps_to(*entry, &chosen));
+        }
+        let (sinks, mut outputs) = sink::read_all(&sinks, &name, &aggregates, &catalog);
+        let (service, unserved) = (Service::read(&root, &aggregates, &sources), outputs.len());
+        let known =
+            Known { aggregates: &aggregates, views: &views, reconciliations: &reconciliations, catalog: &catalog };
+        let mut served = served::read_all(&root, &chosen, &known, &mut outputs);
+        if !options.serves {
+            served.clear();
+            outputs.truncate(unserved);
+        }
 
-        let relations = (views.iter_mut().map(|view| &mut view.relation))
+        let relations = (views.iter_mut().filter(|view| !view.is_idle).map(|view| &mut view.relation))
             .chain(reconciliations.iter_mut().flat_map(Reconciliation::relations))
             .chain(outputs.iter_mut().filter_map(Output::relation));
         let taps = tap::attach(relations, &mut aggregates);
@@ -160,6 +218,9 @@ impl Plan {
             taps,
             outputs,
             sinks,
+            data,
+            service,
+            served,
         };
         places::keep_apart(&root, &plan);
         if !root.entry.has_mistakes() {

@@ -11,8 +11,9 @@ use foldline_model::{Cell, Datum, Expr};
 use crate::aggregate::Aggregate;
 use crate::document::Entry;
 use crate::mistake::Problem;
-use crate::relation::{Relation, Step};
+use crate::relation::{Input, Relation, Step};
 use crate::sql::{Catalog, Query};
+use crate::table::View;
 use crate::view::{find_column, read_key};
 
 #[derive(Debug)]
@@ -100,6 +101,12 @@ impl Reconciliation {
             columns,
             grace,
         })
+    }
+
+    pub(crate) fn reads(&self, views: &[View]) -> Vec<Input> {
+        let mut reads = Vec::new();
+        self.expected.iter().chain([&self.actual]).for_each(|relation| relation.add_reads(views, &mut reads));
+        reads
     }
 
     pub(crate) fn relations(&mut self) -> impl Iterator<Item = &mut Relation> {

@@ -6,6 +6,8 @@
 use arrow::datatypes::DataType;
 use foldline_model::Expr;
 
+use crate::table::View;
+
 #[derive(Clone, Debug)]
 pub struct Relation {
     pub step: Step,
@@ -98,6 +100,19 @@ pub struct SortKey {
 impl Relation {
     pub fn width(&self) -> usize {
         self.types.len()
+    }
+
+    /// Adds the tables that it reads, directly or through views. It must not have its taps yet.
+    pub(crate) fn add_reads(&self, views: &[View], reads: &mut Vec<Input>) {
+        self.inputs.iter().for_each(|input| input.add_reads(views, reads));
+        if let Step::Scan { input, .. } = self.step
+            && !reads.contains(&input)
+        {
+            reads.push(input);
+            if let Input::View(view) = input {
+                views[view].relation.add_reads(views, reads);
+            }
+        }
     }
 
     pub(crate) fn then(self, step: Step, types: Vec<DataType>) -> Relation {

@@ -120,6 +120,12 @@ impl Output {
     }
 }
 
+/// Whether a sink lists its tables, and all are among `chosen`.
+pub(crate) fn keeps_to(entry: Entry, chosen: &[String]) -> bool {
+    let is_chosen = |table: &Entry| table.string().is_some_and(|name| chosen.contains(&fold_case(&name)));
+    entry.get("tables").is_some_and(|tables| tables.list().iter().all(is_chosen))
+}
+
 pub(crate) fn read_all(
     entries: &[Entry],
     pipeline: &str,
@@ -180,7 +186,7 @@ fn topics<'a>(section: &Section, pipeline: &str, tables: impl ExactSizeIterator<
 }
 
 /// The position of the named table among `outputs`, to which it is added if it is new.
-fn output(
+pub(crate) fn output(
     entry: Entry,
     name: &str,
     aggregates: &[Aggregate],

@@ -9,6 +9,7 @@ use crate::binding::{Needs, Requirement};
 use crate::document::{Entry, Section};
 use crate::files::Files;
 use crate::kafka::{Attribute, Connection, Topics};
+use crate::log::{self, Database};
 use crate::mistake::Problem;
 use crate::sql::{Formula, Namespace, Path};
 
@@ -99,13 +100,25 @@ pub(crate) enum PayloadSource {
 #[derive(Debug)]
 pub enum Medium {
     Files(Files),
+    /// A log in Kafka is read as any other topic.
     Kafka(Topics),
+    Table(Database),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Files,
+    Kafka,
+    Log,
 }
 
 impl Medium {
-    fn read(entry: Entry) -> (Medium, Section) {
+    fn read<'d>(entry: Entry<'d>, kind: Kind, data: &std::path::Path) -> (Medium, Section<'d>) {
         let common = ["type", "first_version", "versions", "filter", "envelope"];
-        if entry.kind(&[("files", false), ("kafka", true)]) {
+        if kind == Kind::Log {
+            return log::read(entry, &common, data);
+        }
+        if kind == Kind::Kafka {
             let section = entry.section(&[&Connection::KEYS[..], &Topics::KEYS, &common].concat());
             return (Medium::Kafka(Topics::read(&section)), section);
         }
@@ -126,6 +139,8 @@ impl Medium {
 pub struct Source {
     pub name: String,
     pub medium: Medium,
+    /// Whether its records have the form that commands write.
+    pub is_log: bool,
     pub first_version: i64,
     /// Whether versions are given out in the order of arrival.
     pub by_arrival: bool,
@@ -139,11 +154,13 @@ pub struct Source {
 }
 
 impl Source {
-    pub(crate) fn read(entry: Entry) -> Source {
-        let (medium, section) = Medium::read(entry);
+    pub(crate) fn read(entry: Entry, data: &std::path::Path) -> Source {
+        let kind = entry.kind(&[("files", Kind::Files), ("kafka", Kind::Kafka), ("log", Kind::Log)]);
+        let (medium, section) = Medium::read(entry, kind, data);
         let formula = |text: &str| RecordFormula::parse(text, &medium);
         let by_arrival = section.get("versions").and_then(|entry| entry.choice(&[("arrival", ())])).is_some();
-        let columns = standard_envelope().into_iter().enumerate();
+        let added = log::ENVELOPE.iter().filter(|_| kind == Kind::Log).map(|name| types::field(*name, TEXT));
+        let columns = standard_envelope().into_iter().chain(added).enumerate();
         let mut envelope: Vec<_> = columns
             .map(|(index, field)| EnvelopeColumn { field, formula: None, used: index <= envelope::OCCURRED_AT })
             .collect();
@@ -190,6 +207,7 @@ impl Source {
         });
         Source {
             name: entry.name.into(),
+            is_log: kind == Kind::Log,
             first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,

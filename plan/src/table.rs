@@ -22,10 +22,19 @@ pub struct Table {
     pub is_unique: bool,
 }
 
+impl Table {
+    /// Whether that many of the key's first columns leave at most one row.
+    pub fn names_one_row(&self, columns: usize) -> bool {
+        self.is_unique && columns == self.key.len()
+    }
+}
+
 #[derive(Debug)]
 pub struct View {
     pub table: Table,
     pub relation: Relation,
+    /// Whether nothing that this process keeps needs it.
+    pub is_idle: bool,
 }
 
 #[derive(Debug)]

@@ -6,6 +6,7 @@ use foldline_model::types::fold_case;
 use crate::aggregate::Aggregate;
 use crate::document::Entry;
 use crate::mistake::Problem;
+use crate::reconcile::Reconciliation;
 use crate::relation::{Input, Step};
 use crate::sql::{Catalog, Listing, Query};
 use crate::table::{Table, View};
@@ -46,7 +47,11 @@ pub(crate) fn read_all(entries: &[Entry], aggregates: &[Aggregate], catalog: &mu
             let key = key.map_or_else(|| relation.key().unwrap_or_default(), |key| read_key(key, &fields));
             let (types, is_unique) = (relation.types.clone(), relation.key().as_ref() == Some(&key));
             let relation = relation.then(Step::Check { key: key.clone() }, types);
-            Some(View { table: Table { name: fold_case(entry.name), fields, key, is_unique }, relation })
+            Some(View {
+                table: Table { name: fold_case(entry.name), fields, key, is_unique },
+                relation,
+                is_idle: false,
+            })
         });
         let listing = view.as_ref().map(|view| {
             let mut listing =
@@ -58,6 +63,19 @@ pub(crate) fn read_all(entries: &[Entry], aggregates: &[Aggregate], catalog: &mu
         views.extend(view);
     }
     views
+}
+
+/// Leaves out the reconciliations that read none of `tables`, and makes the views idle that then nothing needs.
+pub(crate) fn keep_only(tables: &[Input], views: &mut [View], reconciliations: &mut Vec<Reconciliation>) {
+    reconciliations.retain(|each| each.reads(views).iter().any(|input| tables.contains(input)));
+    let mut needed: Vec<_> = reconciliations.iter().flat_map(|each| each.reads(views)).collect();
+    for table in tables {
+        needed.push(*table);
+        if let Input::View(view) = table {
+            views[*view].relation.add_reads(views, &mut needed);
+        }
+    }
+    views.iter_mut().enumerate().for_each(|(index, view)| view.is_idle = !needed.contains(&Input::View(index)));
 }
 
 pub(crate) fn find_column(name: &str, fields: &[FieldRef]) -> Result<usize, Problem> {

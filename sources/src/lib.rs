@@ -3,6 +3,7 @@
 mod cells;
 pub mod files;
 pub mod kafka;
+mod table;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use foldline_stores::{Patience, StoreError};
 
 use crate::files::FilesSource;
 use crate::kafka::{Expander, KafkaSource};
+use crate::table::TableSource;
 
 /// Records in one batch: enough to spread the cost of a step of the dataflow, and few enough to stay in the cache.
 pub const BATCH_ROWS: usize = 4096;
@@ -69,13 +71,20 @@ pub trait Connector: Send {
 /// Questions about a log that another thread may ask while it is read.
 pub trait Watch: Send + Sync {
     /// Fails if the log is known not to be the one that `offsets` were read from.
-    fn verify(&self, offsets: &Offsets) -> Result<(), SourceError>;
+    fn verify(&self, _offsets: &Offsets) -> Result<(), SourceError> {
+        Ok(())
+    }
 
     /// The log's present ends, if it answers.
     fn ends(&self) -> Option<Offsets>;
 
     /// Tells whoever monitors the log how far it has been committed.
-    fn acknowledge(&self, offsets: &Offsets);
+    fn acknowledge(&self, _offsets: &Offsets) {}
+
+    /// The time in milliseconds of the first event after `offsets`, if the log can tell.
+    fn time_after(&self, _offsets: &Offsets) -> Option<i64> {
+        None
+    }
 }
 
 /// `from` is where an earlier run stopped. With `is_rebuild`, it began there, and the log may have been replaced since.
@@ -92,6 +101,9 @@ pub fn connect(
             source.by_arrival,
             is_rebuild,
         )),
+        Medium::Table(database) => {
+            Box::new(TableSource::connect(source, database, &from.offsets, is_rebuild, patience)?)
+        }
         Medium::Kafka(topics) => {
             let connector = KafkaSource::connect(
                 &source.name,
@@ -111,6 +123,7 @@ pub fn expand(source: &Source, records: Records) -> Result<Records, SourceError>
         Medium::Files(files) => {
             FilesSource::new(&source.name, files, &source.needs, &Patience::default()).expand(records)
         }
+        Medium::Table(_) => Ok(records),
         Medium::Kafka(_) => Expander::new(&source.needs).expand(records),
     }
 }
@@ -123,6 +136,8 @@ pub enum SourceError {
     Record(#[from] RecordError),
     #[error(transparent)]
     Kafka(#[from] KafkaError),
+    #[error(transparent)]
+    Log(#[from] foldline_stores::log::LogError),
     #[error(
         "`{name}` matches no file at {location}\n  hint: check its url; names that start with _ or . are passed over"
     )]

@@ -6,6 +6,7 @@
 mod broker;
 mod dice;
 mod files;
+pub mod load;
 mod shop;
 
 use std::sync::Arc;
@@ -24,7 +25,7 @@ use self::shop::{Event, Shop};
 
 pub const PIPELINE_FILE: &str = "orders.toml";
 pub const MAX_COUNT: u64 = 1 << 40;
-const PIPELINE: &str = include_str!("../../configs/orders.toml");
+const PIPELINE: &str = include_str!("../../configs/orders-archive.toml");
 
 #[derive(Args, Clone, Debug)]
 pub struct Settings {

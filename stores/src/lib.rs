@@ -1,9 +1,10 @@
-//! What readers and writers share: clients for object stores and Kafka, and the formats of stored files.
+//! What readers and writers share: the event logs, clients for object stores and Kafka, and the formats of stored files.
 
 mod ahead;
 pub mod archive;
 mod background;
 pub mod kafka;
+pub mod log;
 pub mod manifest;
 mod patience;
 pub mod position;
@@ -17,4 +18,4 @@ pub use crate::background::{give_way, in_background};
 pub use crate::patience::{Patience, Trouble};
 pub use crate::store::{File, Store, StoreError, block_on};
 pub use crate::swap::Swap;
-pub use crate::writer::parquet_writer;
+pub use crate::writer::{parquet_writer, parquet_writer_to};

@@ -11,7 +11,7 @@ use hashbrown::HashTable;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Batch;
-use super::event::EventDecoder;
+use super::event::{Decoded, EventDecoder, Payloads};
 use crate::parcel::{self, Deliveries, Delivery, Head, owner};
 
 pub(super) struct AggregateDecoder {
@@ -25,8 +25,8 @@ pub(super) struct AggregateDecoder {
 }
 
 /// Records of one rule and one schema, which are decoded together.
-struct Group {
-    event: usize,
+pub(super) struct Group {
+    pub event: usize,
     schema: i64,
     rows: Vec<u32>,
 }
@@ -34,7 +34,7 @@ struct Group {
 /// A record's group and its position there.
 type Place = (u32, u32);
 /// Stands for a group, for records that are poison before their payload is read.
-const POISON: u32 = u32::MAX;
+pub(super) const POISON: u32 = u32::MAX;
 
 impl AggregateDecoder {
     pub fn new(index: usize, aggregate: &Aggregate, source: &Source, payload: &Payload) -> Self {
@@ -70,7 +70,7 @@ impl AggregateDecoder {
         Frame::new(columns.collect(), batch.frame.rows, batch.frame.arena)
     }
 
-    fn group<'a>(
+    pub fn group<'a>(
         &self,
         aggregate: &Aggregate,
         envelope: &Frame<'a>,
@@ -114,6 +114,19 @@ impl AggregateDecoder {
         (groups, places, poison)
     }
 
+    pub fn decode_groups<'a>(
+        &'a self,
+        aggregate: &'a Aggregate,
+        groups: &[Group],
+        payloads: &Payloads<'_, 'a>,
+        envelope: &Frame<'a>,
+    ) -> Vec<Decoded<'a>> {
+        let decode = |Group { event, schema, rows }: &Group| {
+            self.events[*event].decode(&aggregate.events[*event], *schema, payloads, envelope, rows)
+        };
+        groups.iter().map(decode).collect()
+    }
+
     /// Each worker's share of `rows`, in their order.
     pub fn decode<'a>(
         &'a self,
@@ -124,10 +137,8 @@ impl AggregateDecoder {
         workers: usize,
     ) -> Vec<Deliveries> {
         let (groups, places, poison) = self.group(aggregate, envelope, rows);
-        let decode = |group: &Group| {
-            self.events[group.event].decode(&aggregate.events[group.event], group.schema, batch, envelope, &group.rows)
-        };
-        let decoded: Vec<_> = groups.iter().map(decode).collect();
+        let payloads = Payloads { record: &batch.frame, values: &batch.payload, nulls: batch.nulls };
+        let decoded = self.decode_groups(aggregate, &groups, &payloads, envelope);
 
         let expected = rows.len() / workers * 9 / 8 + 8;
         let share = |_| Deliveries {

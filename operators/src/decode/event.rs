@@ -10,7 +10,14 @@ use foldline_plan::binding::Payload;
 use foldline_plan::source::envelope::EVENT_TYPE;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Batch;
+/// The payloads of a batch.
+pub(super) struct Payloads<'b, 'a> {
+    /// The columns that the binding reads.
+    pub record: &'b Frame<'a>,
+    /// JSON text, or the named values that stand in for it.
+    pub values: &'b [&'a [Datum<'a>]],
+    pub nulls: &'a [Datum<'a>],
+}
 
 pub(super) enum EventDecoder {
     /// What to read of a payload of the current schema, and of an older one.
@@ -27,6 +34,11 @@ pub(super) struct Decoded<'a> {
 }
 
 impl<'a> Decoded<'a> {
+    /// What the fold needs of one event.
+    pub fn carried(&self, index: usize) -> Result<impl Iterator<Item = Datum<'a>>, Datum<'a>> {
+        self.verdicts[index].map(|_| self.carried.iter().map(move |column| column[index]))
+    }
+
     /// Packs what the fold needs of one event.
     #[inline]
     pub fn pack(&self, index: usize, out: &mut Vec<u8>) -> Result<u64, Datum<'a>> {
@@ -52,7 +64,7 @@ impl EventDecoder {
         &'a self,
         event: &'a Event,
         schema: i64,
-        batch: &Batch<'a>,
+        payloads: &Payloads<'_, 'a>,
         envelope: &Frame<'a>,
         rows: &[u32],
     ) -> Decoded<'a> {
@@ -63,20 +75,20 @@ impl EventDecoder {
 
         let first = envelope.columns.len();
         let mut frame = envelope.clone();
-        frame.columns.resize(first + event.read.len(), batch.nulls);
+        frame.columns.resize(first + event.read.len(), payloads.nulls);
         let is_envelope = |expr: &&Expr| expr.columns().iter().any(|&column| column < first);
         let mut frame = frame.select(rows, event.batch_exprs().filter(is_envelope));
         frame.columns.truncate(first);
         match self {
             EventDecoder::Fields(fields) => {
-                frame.columns.extend(batch.frame.select(rows, &fields[..width]).evaluate(&fields[..width]))
+                frame.columns.extend(payloads.record.select(rows, &fields[..width]).evaluate(&fields[..width]))
             }
             EventDecoder::Json { current, older } => {
                 let members = if upcasts.is_empty() { current } else { older };
                 // Row by row first: a value that has just been written is slow to copy.
                 let values = arena.repeat(Datum::Null, width * rows.len());
                 for (index, &row) in rows.iter().enumerate() {
-                    match batch.payload[0][row as usize] {
+                    match payloads.values[0][row as usize] {
                         Datum::Text(text) if text.len() > RECORD_BYTES => {
                             verdicts[index] = Err(arena
                                 .error(format_args!("payload: larger than the limit of {} MiB", RECORD_BYTES >> 20)));
@@ -101,7 +113,7 @@ impl EventDecoder {
                 let Some(name) = field.name().strip_prefix(WRITTEN) else { continue };
                 let member = Unary::JsonMember(Members::as_text(&[name.into()]));
                 frame.columns[first + slot] =
-                    arena.collect(rows.iter().map(|&row| member.apply(batch.payload[0][row as usize], arena)));
+                    arena.collect(rows.iter().map(|&row| member.apply(payloads.values[0][row as usize], arena)));
             }
         }
         for upcast in upcasts {

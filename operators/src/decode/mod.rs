@@ -5,6 +5,7 @@
 mod aggregate;
 mod event;
 mod reference;
+mod stream;
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use self::aggregate::AggregateDecoder;
 pub use self::reference::ReferenceDecoder;
+pub use self::stream::StreamFolder;
 use crate::findings::{self, Reason, optional};
 use crate::parcel::{Contents, Delivery, Head, Stray, group, owner};
 

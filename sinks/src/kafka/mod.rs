@@ -176,12 +176,8 @@ impl Connector for KafkaSink {
 
     fn take_over(&mut self) -> Result<Option<Cursor>, SinkError> {
         self.producer = None;
-        loop {
-            match self.client.describe(&self.topics, TIMEOUT) {
-                Err(KafkaError::NoTopic { topic, .. }) => self.client.create_compacted(&topic)?,
-                outcome => break outcome.map(drop)?,
-            }
-            std::thread::sleep(Duration::from_millis(20));
+        for topic in &self.topics {
+            self.client.ensure(topic, None, &[("cleanup.policy", "compact")])?;
         }
         let defaults = [
             ("transactional.id", &*self.identity),

@@ -63,6 +63,11 @@ impl KafkaSource {
         KafkaSource::connect(name, &topics, group, from, patience)
     }
 
+    /// Gives messages whole and unparsed, from the archive too.
+    pub fn unparsed(name: &str, topics: &Topics, from: Offsets) -> Result<KafkaSource, SourceError> {
+        KafkaSource::connect(name, topics, "", from, &Patience::default())
+    }
+
     /// `group` is the consumer group that shows progress, unless a property names one.
     pub(crate) fn connect(
         name: &str,

@@ -1,5 +1,6 @@
 //! Kafka clients: their settings, their credentials, and errors that quote no secret.
 
+mod courier;
 mod iam;
 mod native;
 
@@ -17,6 +18,7 @@ use rdkafka::message::{DeliveryResult, Message as _};
 use rdkafka::producer::{Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
+pub use self::courier::{Courier, Letter, Report};
 pub use self::native::{Event, Message, Session};
 use crate::position::{Offsets, TopicPosition};
 
@@ -156,8 +158,7 @@ impl Context {
             may_pass,
         }
     }
-
-    }
+}
 
 impl ClientContext for Context {
     const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
@@ -299,12 +300,41 @@ impl Client {
         Ok(extent)
     }
 
-    /// Creates a compacted topic with the broker's defaults, unless it exists.
-    pub fn create_compacted(&self, topic: &str) -> Result<(), KafkaError> {
-        match native::create_compacted(self, topic, TIMEOUT) {
-            Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists) => Ok(()),
-            Err(code) => Err(self.context().failed(format!("create `{topic}`"), &NativeError::AdminOp(code))),
+    /// Gives a topic's id and its number of partitions. A missing one is created, with the broker's defaults
+    /// for all that is not given.
+    pub fn ensure(
+        &self,
+        topic: &str,
+        partitions: Option<usize>,
+        settings: &[(&str, &str)],
+    ) -> Result<(String, usize), KafkaError> {
+        loop {
+            match self.describe(&[topic.into()], TIMEOUT) {
+                Err(KafkaError::NoTopic { .. }) => {}
+                described => return Ok(described?.remove(0)),
+            }
+            match native::create(self, topic, partitions, settings, TIMEOUT) {
+                Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists) => std::thread::sleep(Duration::from_millis(20)),
+                Err(code) => {
+                    return Err(self.context().failed(format!("create `{topic}`"), &NativeError::AdminOp(code)));
+                }
+            }
         }
+    }
+
+    /// Deletes the messages of a topic's first partition up to the first with this time, in milliseconds, or a later one.
+    pub fn delete_before(&self, topic: &str, time: i64) -> Result<(), KafkaError> {
+        let failed = |error| self.context().failed(format!("delete old messages of `{topic}`"), &error);
+        let mut asked = TopicPartitionList::new();
+        asked.add_partition_offset(topic, 0, Offset::Offset(time.max(0))).map_err(failed)?;
+        // Without such a message, the answer stands for the end, whatever that is by the time of the deletion.
+        let end = self.extent(&[topic.into()], TIMEOUT)?[topic].next[0];
+        let mut found = self.consumer.offsets_for_times(asked, TIMEOUT).map_err(failed)?;
+        found.elements()[0].error().map_err(failed)?;
+        if found.elements()[0].offset() == Offset::End {
+            found.set_all_offsets(Offset::Offset(end)).map_err(failed)?;
+        }
+        native::delete_records(self, &found, TIMEOUT).map_err(|code| failed(NativeError::AdminOp(code)))
     }
 
     /// Sets a group's offsets, for whoever watches its lag.

@@ -113,12 +113,21 @@ pub(super) fn describe(client: &Client, topics: &[String], timeout: Duration) ->
     }
 }
 
-pub(super) fn create_compacted(client: &Client, topic: &str, timeout: Duration) -> Result<(), Code> {
-    let topic = name(topic)?;
+pub(super) fn create(
+    client: &Client,
+    topic: &str,
+    partitions: Option<usize>,
+    settings: &[(&str, &str)],
+    timeout: Duration,
+) -> Result<(), Code> {
+    let (topic, partitions) = (name(topic)?, partitions.map_or(-1, |count| count as c_int));
     // SAFETY: the library copies the topic. The results belong to the event, which outlives their use.
     unsafe {
-        let mut new = Owned(rd_kafka_NewTopic_new(topic.as_ptr(), -1, -1, null_mut(), 0), rd_kafka_NewTopic_destroy);
-        checked(rd_kafka_NewTopic_set_config(new.0, c"cleanup.policy".as_ptr(), c"compact".as_ptr()))?;
+        let mut new =
+            Owned(rd_kafka_NewTopic_new(topic.as_ptr(), partitions, -1, null_mut(), 0), rd_kafka_NewTopic_destroy);
+        for (setting, value) in settings {
+            checked(rd_kafka_NewTopic_set_config(new.0, name(setting)?.as_ptr(), name(value)?.as_ptr()))?;
+        }
         let event = ask(client, timeout, |client, options, queue| {
             rd_kafka_CreateTopics(client, &mut new.0, 1, options, queue)
         })?;
@@ -128,6 +137,19 @@ pub(super) fn create_compacted(client: &Client, topic: &str, timeout: Duration) 
             .unwrap_or_default()
             .iter()
             .try_for_each(|result| checked(rd_kafka_topic_result_error(*result)))
+    }
+}
+
+/// Of one partition.
+pub(super) fn delete_records(client: &Client, before: &TopicPartitionList, timeout: Duration) -> Result<(), Code> {
+    // SAFETY: the library copies the list and the request. The results belong to the event, which outlives their use.
+    unsafe {
+        let mut request = Owned(rd_kafka_DeleteRecords_new(before.ptr()), rd_kafka_DeleteRecords_destroy);
+        let event = ask(client, timeout, |client, options, queue| {
+            rd_kafka_DeleteRecords(client, &mut request.0, 1, options, queue)
+        })?;
+        let results = &*rd_kafka_DeleteRecords_result_offsets(rd_kafka_event_DeleteRecords_result(event.0));
+        slice(results.elems, results.cnt as usize).unwrap_or_default().iter().try_for_each(|result| checked(result.err))
     }
 }
 

@@ -1,0 +1,111 @@
+//! A command and its aggregate's state give events, or a refusal. Nothing here does I/O.
+
+use foldline_model::expr::Scope;
+use foldline_model::{Arena, Datum, render};
+use foldline_plan::Plan;
+use foldline_plan::command::Creates;
+use foldline_stores::log::{self, Event, Metadata};
+
+use crate::aggregates::{Aggregates, State};
+use crate::answer::{Reason, Refusal};
+use crate::front::{Job, Order};
+
+/// Of one event's payload. With its envelope it fits a Kafka message of the default size.
+const PAYLOAD_BYTES: usize = 768 << 10;
+
+/// Also gives the state after the events, which have been folded as a projection will fold them.
+pub(crate) fn decide(
+    plan: &Plan,
+    aggregates: &mut Aggregates,
+    (job, order): (&Job, &Order),
+    state: &State,
+    time: i64,
+    arena: &Arena,
+) -> Result<(Vec<Event>, State), Refusal> {
+    let command = &plan.service.commands[job.command];
+    let (aggregate, version) = (&plan.aggregates[command.aggregate], state.version);
+    let at_version = |refusal| Refusal { current_version: Some(version), ..refusal };
+    let subject = || format!("{} {}", aggregate.name, render::excerpt(order.stream.id.as_bytes()));
+    match (command.creates, state.exists, order.expected_version) {
+        (Creates::Never, false, _) => return Err(Reason::NotFound.because(format!("there is no {}", subject()))),
+        (Creates::Always, true, _) => {
+            return Err(at_version(Reason::AlreadyExists.because(format!("{} exists", subject()))));
+        }
+        (_, _, Some(expected)) if expected != version => {
+            return Err(at_version(
+                Reason::VersionConflict.because(format!("{} is at version {version}, not {expected}", subject())),
+            ));
+        }
+        _ => {}
+    }
+
+    let refuse = |detail: String| at_version(Reason::Refused.because(detail));
+    let is_sensitive = command.fields.iter().any(|field| field.is_sensitive);
+    let fail = |what: String, why: &str| refuse(if is_sensitive { what } else { format!("{what}: {why}") });
+    let actor = job.metadata.actor.as_deref().map_or(Datum::Null, Datum::text);
+    let context = [Datum::text(&order.stream.id), Datum::Int(version), actor, Datum::Int(time)];
+    let columns: Vec<_> = context.into_iter().chain(order.fields.iter()).collect();
+    let scope = Scope { columns: &columns, state: &state.cells, variables: &[], arena };
+    for (condition, message) in &command.guards {
+        match condition.evaluate(&scope) {
+            Datum::Bool(true) => {}
+            Datum::Error(why) => return Err(fail(message.clone(), why)),
+            _ => return Err(refuse(message.clone())),
+        }
+    }
+
+    let mut events = Vec::with_capacity(command.emits.len());
+    for emit in &command.emits {
+        let rule = &aggregate.events[emit.event];
+        let event_type = rule.name.as_deref().unwrap_or_default();
+        match emit.when.as_ref().map(|condition| condition.evaluate(&scope)) {
+            None | Some(Datum::Bool(true)) => {}
+            Some(Datum::Error(why)) => {
+                return Err(fail(format!("the condition of {event_type} cannot be computed"), why));
+            }
+            _ => continue,
+        }
+        let values = arena.collect(emit.payload.iter().map(|value| value.evaluate(&scope)));
+        if let Some((field, why)) =
+            rule.fields.iter().zip(&*values).find_map(|(field, value)| Some((field, value.as_error()?)))
+        {
+            return Err(fail(format!("{event_type}.{} cannot be computed", field.name()), why));
+        }
+        let mut payload = String::with_capacity(128);
+        let members = rule.fields.iter().zip(&*values).filter(|member| !member.1.is_null());
+        render::object(members.map(|(field, value)| (field.name(), *value, field.data_type())), &mut payload);
+        if payload.len() > PAYLOAD_BYTES {
+            return Err(Reason::TooLarge
+                .because(format!("{event_type} would be larger than the limit of {} KiB", PAYLOAD_BYTES >> 10)));
+        }
+        let Metadata { command_id, actor, correlation_id, causation_id, .. } = &job.metadata;
+        events.push(Event {
+            seq: 0,
+            stream: order.stream.clone(),
+            version: version + 1 + events.len() as i64,
+            id: log::new_id(time),
+            event_type: event_type.into(),
+            schema_version: rule.schema.unwrap_or(1),
+            occurred_at: time,
+            payload,
+            metadata: Metadata {
+                command_id: command_id.clone(),
+                actor: actor.clone(),
+                correlation_id: correlation_id.clone(),
+                causation_id: causation_id.clone(),
+                ..Metadata::default()
+            },
+        });
+    }
+    let Some(Event { metadata, .. }) = events.last_mut() else {
+        return Err(refuse("the command would change nothing".into()));
+    };
+    metadata.idempotency_key.clone_from(&job.metadata.idempotency_key);
+    metadata.request_digest.clone_from(&job.metadata.request_digest);
+
+    let mut after = state.clone();
+    match aggregates.fold(command.aggregate, &mut after, &events) {
+        Ok(()) => Ok((events, after)),
+        Err((index, why)) => Err(fail(format!("the rule of {} does not take it", events[index].event_type), &why)),
+    }
+}

@@ -1,0 +1,225 @@
+//! Publishes the outbox to Kafka: at least once, and for each aggregate first in the order of its versions.
+//!
+//! A relay sends from the oldest row that is due, and never sends a stream's event after an earlier one has failed.
+//! So even two relays at once only repeat events, and the lease is there to spare that.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use foldline_plan::log::Outbox;
+use foldline_stores::Patience;
+use foldline_stores::kafka::{Client, Courier, Letter};
+use foldline_stores::log::{Event, Log, LogError, TableLog, tail};
+use foldline_stores::series::token;
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use crate::Meters;
+
+const ROUND_EVENTS: usize = 2048;
+const POLL: Duration = Duration::from_millis(20);
+/// Events that come within this time of a round wait for the next.
+const LINGER: Duration = Duration::from_millis(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const SUBJECT: &str = "the outbox";
+
+#[derive(Debug)]
+pub enum Setback {
+    /// The brokers will not take one of the events as it is.
+    Refused(String),
+    /// Anything else, which says nothing about an event.
+    Outage(LogError),
+}
+
+pub trait Publisher: Send {
+    /// After a setback any of the events may have arrived, but none without the earlier ones of its stream.
+    fn publish(&mut self, events: &[&Event]) -> Result<(), Setback>;
+}
+
+pub struct KafkaPublisher {
+    outbox: Outbox,
+    courier: Option<Courier>,
+}
+
+impl KafkaPublisher {
+    pub fn new(outbox: &Outbox) -> KafkaPublisher {
+        KafkaPublisher { outbox: outbox.clone(), courier: None }
+    }
+
+    fn connect(&self) -> Result<Courier, LogError> {
+        Client::connect(&self.outbox.connection, None)?.ensure(&self.outbox.topic, None, &[])?;
+        // With these, a batch that fails ends the producer before a later one of its partition is sent.
+        let settings = [("enable.gapless.guarantee", "true"), ("max.in.flight.requests.per.connection", "1")];
+        Ok(Courier::connect(&self.outbox.connection, &settings)?)
+    }
+}
+
+impl Publisher for KafkaPublisher {
+    fn publish(&mut self, events: &[&Event]) -> Result<(), Setback> {
+        let mut letters = Vec::with_capacity(events.len());
+        for event in events {
+            let value =
+                event.to_message().map_err(|error| Setback::Refused(format!("its payload is not JSON: {error}")))?;
+            letters.push(Letter { topic: &self.outbox.topic, partition: None, key: &event.stream.id, value });
+        }
+        let courier = self.courier.take().map_or_else(|| self.connect(), Ok).map_err(Setback::Outage)?;
+        let errors: Vec<_> = courier.deliver(&letters).into_iter().filter_map(Result::err).collect();
+        let is_refusal = |code| {
+            matches!(
+                code,
+                Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidMessageSize | Code::InvalidRecord
+            )
+        };
+        match (errors.iter().find(|error| error.rdkafka_error_code().is_some_and(is_refusal)), errors.first()) {
+            (Some(error), _) => Err(Setback::Refused(error.to_string())),
+            (_, Some(error)) => {
+                Err(Setback::Outage(courier.failed(&format!("write to `{}`", self.outbox.topic), error).into()))
+            }
+            _ => {
+                self.courier = Some(courier);
+                Ok(())
+            }
+        }
+    }
+}
+
+pub struct Relay<P> {
+    log: TableLog,
+    publisher: P,
+    outbox: Outbox,
+    token: String,
+    /// What the lease said when it was last read or written, and since when it has.
+    lease: (String, Instant),
+    /// No row up to this number is due, as of this time.
+    done: (i64, Instant),
+    meters: Meters,
+    patience: Patience,
+}
+
+/// What has come of a round's rows so far.
+#[derive(Default)]
+struct Round {
+    published: Vec<i64>,
+    held: Vec<i64>,
+    dead: Vec<(i64, String)>,
+}
+
+impl<P: Publisher> Relay<P> {
+    pub fn new(log: TableLog, publisher: P, outbox: &Outbox, meters: &Meters, patience: &Patience) -> Relay<P> {
+        let (now, outbox, meters, patience) = (Instant::now(), outbox.clone(), meters.clone(), patience.clone());
+        Relay { log, publisher, outbox, token: token(), lease: (String::new(), now), done: (0, now), meters, patience }
+    }
+
+    /// Takes or renews the lease if it can. Its holder changes it often, so no two clocks are compared.
+    fn has_lease(&mut self) -> Result<bool, LogError> {
+        if self.lease.0.starts_with(&self.token) && self.lease.1.elapsed() < self.outbox.lease / 4 {
+            return Ok(true);
+        }
+        let now = self.log.setting("lease")?.unwrap_or_default();
+        if now != self.lease.0 {
+            self.lease = (now, Instant::now());
+        }
+        let (is_own, new) = (self.lease.0.starts_with(&self.token), format!("{} {}", self.token, token()));
+        let is_free = is_own || self.lease.0.is_empty() || self.lease.1.elapsed() >= self.outbox.lease;
+        if !is_free || !self.log.swap_lease(&self.lease.0, &new)? {
+            return Ok(false);
+        }
+        if !is_own {
+            self.done.0 = 0;
+            tracing::info!("relaying the outbox");
+        }
+        self.lease = (new, Instant::now());
+        Ok(true)
+    }
+
+    /// Halves a batch that is refused, down to the events that are.
+    fn publish(
+        &mut self,
+        events: &[&Event],
+        round: &mut Round,
+        blocked: &mut HashSet<foldline_stores::log::Stream>,
+    ) -> Result<(), LogError> {
+        let (held, events): (Vec<&Event>, Vec<_>) = events.iter().partition(|event| blocked.contains(&event.stream));
+        round.held.extend(held.iter().map(|event| event.seq));
+        for attempt in 1.. {
+            if events.is_empty() || !self.has_lease()? {
+                break;
+            }
+            match (self.publisher.publish(&events), &events[..]) {
+                (Ok(()), _) => round.published.extend(events.iter().map(|event| event.seq)),
+                (Err(Setback::Outage(error)), _) => return Err(error),
+                (Err(Setback::Refused(_)), [_]) if attempt < self.outbox.attempts => {
+                    std::thread::sleep(
+                        (FIRST_PAUSE * (1 << attempt)).min(LONGEST_PAUSE).mul_f64(rand::random_range(0.5..1.0)),
+                    );
+                    continue;
+                }
+                (Err(Setback::Refused(cause)), [event]) => {
+                    tracing::error!(
+                        seq = event.seq,
+                        event_id = event.id,
+                        cause,
+                        "an event is a dead letter; see `foldline outbox`"
+                    );
+                    blocked.insert(event.stream.clone());
+                    round.dead.push((event.seq, cause));
+                }
+                (Err(Setback::Refused(_)), _) => {
+                    let (first, second) = events.split_at(events.len() / 2);
+                    self.publish(first, round, blocked)?;
+                    return self.publish(second, round, blocked);
+                }
+            }
+            return Ok(());
+        }
+        let lost = || LogError::Failed {
+            log: SUBJECT.into(),
+            cause: "another relay has taken the lease".into(),
+            may_pass: true,
+        };
+        if events.is_empty() { Ok(()) } else { Err(lost()) }
+    }
+
+    /// Deals with the first rows that are due, and counts them.
+    pub fn round(&mut self) -> Result<usize, LogError> {
+        if !self.has_lease()? {
+            return Ok(0);
+        }
+        let (mut blocked, has_released) = self.log.settle_letters()?;
+        // Starting past the rows that are set aside spares reading them, but an operator can make earlier ones due.
+        if has_released || self.done.1.elapsed().as_secs() > 0 {
+            self.done = (0, Instant::now());
+        }
+        let (events, mut round) = (self.log.due(self.done.0, ROUND_EVENTS)?, Round::default());
+        let Some(last) = events.last() else { return Ok(0) };
+        let outcome = self.publish(&events.iter().collect::<Vec<_>>(), &mut round, &mut blocked);
+        self.meters.published.inc_by(round.published.len() as u64);
+        self.log.note_round(&round.published, &round.held, &round.dead)?;
+        outcome?;
+        self.done.0 = last.seq;
+        Ok(events.len())
+    }
+
+    /// Works until its patience is told to stop.
+    pub fn run(mut self) {
+        let (mut heard, mut failures) = (0, 0);
+        while !self.patience.is_stopping() {
+            match (failures > 0).then(|| self.log.recover()).transpose().and_then(|_| self.round()) {
+                Ok(count) => {
+                    failures = 0;
+                    self.patience.note_recovery(SUBJECT);
+                    if count < ROUND_EVENTS && self.patience.sleep(LINGER) {
+                        tail::listen(&mut heard, POLL);
+                    }
+                }
+                Err(error) => {
+                    failures += 1;
+                    self.patience.pause(SUBJECT, failures, &error).map(|pause| self.patience.sleep(pause));
+                }
+            }
+        }
+        if self.lease.0.starts_with(&self.token) {
+            drop(self.log.swap_lease(&self.lease.0, ""));
+        }
+    }
+}

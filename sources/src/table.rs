@@ -1,0 +1,266 @@
+//! The `log` source, where the log is a table: embedded, or in PostgreSQL.
+//!
+//! Its position is the `global_seq` of the last event read, as the offset of a topic with one partition.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Schema};
+use foldline_model::json::Members;
+use foldline_model::records::{Origin, Position, Positions, Records};
+use foldline_model::types::{self, BIGINT};
+use foldline_model::{Arena, Datum, Row, columns};
+use foldline_plan::log::Database;
+use foldline_plan::source::Source;
+use foldline_stores::Patience;
+use foldline_stores::log::{Log, LogError, Opening, TableLog, tail};
+use foldline_stores::position::{Mark, Offsets, TopicPosition};
+use parking_lot::Mutex;
+
+use crate::{BATCH_ROWS, Chunk, Connector, Piece, SourceError, Take, Watch};
+
+/// The name of the position's one topic.
+const TOPIC: &str = "events";
+/// The envelope's names for columns of the table, each with that column's position in [`tail::COLUMNS`].
+const ALIASES: [(&str, usize); 2] = [("aggregate_id", 1), ("schema_version", 4)];
+/// Members of the metadata that are columns too.
+const MEMBERS: [&str; 4] = ["actor", "causation_id", "command_id", "correlation_id"];
+const METADATA: usize = 6;
+const OCCURRED_AT: usize = 7;
+const BATCH_BYTES: usize = 16 << 20;
+/// Events that come within this time of a read are read together.
+const LINGER: Duration = Duration::from_millis(3);
+/// How often another process's appends are looked for, after the last one and after a quiet second.
+const POLLS: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(10)];
+/// A transaction that holds up the reader for this long is reported.
+const SLOW: Duration = Duration::from_secs(5);
+
+/// A connection that is made anew after a failure.
+struct Link {
+    log: TableLog,
+    has_failed: bool,
+}
+
+impl Link {
+    fn open(database: &Database) -> Result<Link, LogError> {
+        TableLog::open(database, Opening::Source).map(|log| Link { log, has_failed: false })
+    }
+
+    fn ask<T>(&mut self, work: impl FnOnce(&mut TableLog) -> Result<T, LogError>) -> Result<T, LogError> {
+        let outcome = self.has_failed.then(|| self.log.recover()).transpose().and_then(|_| work(&mut self.log));
+        self.has_failed = outcome.is_err();
+        outcome
+    }
+}
+
+fn offsets(id: &str, seq: i64, messages: Vec<u64>) -> Offsets {
+    [(TOPIC.into(), TopicPosition { id: id.into(), first: vec![0], next: vec![seq], messages })].into()
+}
+
+pub(crate) struct TableSource {
+    link: Link,
+    watch: Arc<TableWatch>,
+    origin: Arc<Origin>,
+    /// The columns that the envelope reads beside the table's own.
+    added: Arc<[String]>,
+    /// The last number read, and how many events that makes.
+    at: (i64, u64),
+    patience: Patience,
+}
+
+impl TableSource {
+    pub fn connect(
+        source: &Source,
+        database: &Database,
+        from: &Offsets,
+        is_rebuild: bool,
+        patience: &Patience,
+    ) -> Result<TableSource, SourceError> {
+        let subject = database.to_string();
+        let open = || patience.retry(&subject, LogError::may_pass, || Link::open(database));
+        let (mut link, watched) = (open()?, Mutex::new(open()?));
+        let known = tail::COLUMNS.into_iter().chain(ALIASES.map(|alias| alias.0)).chain(MEMBERS);
+        let known: Vec<_> = known.map(str::to_string).collect();
+        let mismatch = |problem| SourceError::Mismatch {
+            name: source.name.clone(),
+            file: subject.clone(),
+            problem: Box::new(problem),
+        };
+        let read = source.needs.select(&known).map_err(mismatch)?;
+
+        let (head, first) = link.ask(|log| Ok((log.head()?, log.first_after(i64::MIN)?)))?;
+        if first.is_some_and(|first| first.0 < 1) {
+            let message = format!("{subject} has a global_seq below 1");
+            return Err(LogError::Refused { message, hint: "number its events from 1" }.into());
+        }
+        let from = from.get(TOPIC).filter(|_| !is_rebuild);
+        if let Some(from) = from.filter(|from| from.id != link.log.id() || from.next[0] > head) {
+            let cause = if from.id == link.log.id() {
+                format!("it ends before event {}", from.next[0])
+            } else {
+                "it is a new one".into()
+            };
+            let message = format!("{subject} is not the log that was read so far: {cause}");
+            return Err(
+                LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" }.into()
+            );
+        }
+        Ok(TableSource {
+            watch: Arc::new(TableWatch { link: watched, subject, patience: patience.clone() }),
+            origin: Arc::new(Origin { source: source.name.clone(), file: TOPIC.into(), ..Origin::default() }),
+            added: read
+                .into_iter()
+                .filter(|&column| column >= tail::COLUMNS.len())
+                .map(|column| known[column].clone())
+                .collect(),
+            at: from.map_or((0, 0), |from| (from.next[0], from.messages[0])),
+            patience: patience.clone(),
+            link,
+        })
+    }
+
+    fn reached(&self) -> Piece {
+        Piece::Reached(Mark::Offsets(offsets(self.link.log.id(), self.at.0, vec![self.at.1])))
+    }
+
+    /// The next events as packed rows, and whether an open transaction holds up further ones.
+    fn fetch(&mut self, until: i64, limit: usize) -> Result<(Vec<Row>, bool), LogError> {
+        self.patience.retry(&self.watch.subject, LogError::may_pass, || {
+            let (mut rows, mut buffer, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let mut take = |row: &[Datum]| {
+                if bytes < BATCH_BYTES {
+                    bytes += rows.push_mut(Row::pack_with(&mut buffer, row.iter().copied())).len();
+                }
+            };
+            self.link.ask(|log| log.tail(self.at.0, until, limit, &mut take)).map(|is_blocked| (rows, is_blocked))
+        })
+    }
+
+    fn chunk(&mut self, rows: Vec<Row>) -> Chunk {
+        let number = |value: Datum| value.as_exact().unwrap_or_default() as i64;
+        let (size, last) = (rows.len() as u64, rows.last().map_or(self.at.0, |row| number(row.get(0))));
+        self.at = (last, self.at.1 + size);
+        let times: Vec<_> = rows.iter().map(|row| number(row.get(OCCURRED_AT)) / 1000).collect();
+        let times = times.chunk_by(i64::eq).map(|same| (same[0], same.len() as u32)).collect();
+        let (origin, added) = (self.origin.clone(), self.added.clone());
+        Chunk { times, ..Chunk::new(std::iter::once_with(move || records(origin, &added, &rows)), size) }
+    }
+
+    fn read_until(&mut self, until: i64, take: Take) -> Result<ControlFlow<()>, SourceError> {
+        let (mut heard, mut moved, mut limit) = (0, Instant::now(), BATCH_ROWS);
+        let slow = format!("reading {}", self.watch.subject);
+        let mut flow = take(self.reached());
+        while flow.is_continue() && self.at.0 < until && !self.patience.is_stopping() {
+            let began = Instant::now();
+            let (rows, is_blocked) = self.fetch(until, limit)?;
+            let (count, bytes) = (rows.len(), rows.iter().map(|row| row.len()).sum::<usize>());
+            if count > 0 {
+                self.patience.note_recovery(&slow);
+                (moved, limit) = (began, (BATCH_BYTES * count / bytes).clamp(1, BATCH_ROWS));
+                flow = take(Piece::Chunk(self.chunk(rows)));
+                flow = if flow.is_continue() { take(self.reached()) } else { flow };
+            } else if is_blocked {
+                limit = 1;
+                if moved.elapsed() > SLOW {
+                    self.patience
+                        .note_trouble(&slow, &"it waits for a transaction that may still add an earlier event");
+                }
+            } else if until < i64::MAX {
+                break;
+            }
+            if count < limit && (until == i64::MAX || is_blocked) {
+                std::thread::sleep(LINGER.saturating_sub(began.elapsed()) * u32::from(count > 0));
+                tail::listen(&mut heard, POLLS[usize::from(moved.elapsed().as_secs() > 0)]);
+            }
+        }
+        Ok(flow)
+    }
+}
+
+fn records(origin: Arc<Origin>, added: &[String], rows: &[Row]) -> Result<Records, SourceError> {
+    let arena = Arena::default();
+    let values = columns::transpose(rows.iter().map(|row| &**row), tail::COLUMNS.len(), &arena);
+    let build = || {
+        let mut built: Vec<(&str, ArrayRef)> = Vec::new();
+        for (name, values) in tail::COLUMNS.into_iter().zip(&values) {
+            let data_type = match name {
+                "global_seq" | "version" => BIGINT,
+                "occurred_at" => types::timestamp(),
+                "payload" | "metadata" => DataType::Binary,
+                _ => types::TEXT,
+            };
+            built.push((name, columns::build(values, &data_type)?));
+        }
+        for name in added {
+            let member = foldline_model::expr::Unary::JsonMember(Members::as_text(std::slice::from_ref(name)));
+            let members =
+                values[METADATA].iter().map(|text| Some(member.apply(*text, &arena)).filter(|own| !own.is_error()));
+            built.push(match ALIASES.iter().find(|alias| alias.0 == name) {
+                Some((_, column)) => (name, built[*column].1.clone()),
+                None => {
+                    (name, columns::build(arena.collect(members.map(|own| own.unwrap_or(Datum::Null))), &types::TEXT)?)
+                }
+            });
+        }
+        let fields: Vec<_> = built.iter().map(|(name, array)| types::field(*name, array.data_type().clone())).collect();
+        RecordBatch::try_new(Arc::new(Schema::new(fields)), built.into_iter().map(|column| column.1).collect())
+    };
+    let batch =
+        build().map_err(|cause| SourceError::Unreadable { file: origin.source.clone(), cause: cause.to_string() })?;
+    let place = |seq: &Datum| Position { partition: 0, number: seq.as_exact().unwrap_or_default() as u64 };
+    Ok(Records::new(origin, batch, Positions::Each(values[0].iter().map(place).collect())))
+}
+
+impl Connector for TableSource {
+    fn ahead(&mut self) -> Result<Vec<Mark>, SourceError> {
+        let head = self.patience.retry(&self.watch.subject, LogError::may_pass, || self.link.ask(TableLog::head))?;
+        Ok(vec![Mark::Offsets(offsets(self.link.log.id(), head, Vec::new()))])
+    }
+
+    fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {
+        for mark in marks {
+            let Mark::Offsets(until) = mark else { continue };
+            let Some(until) = until.get(TOPIC).filter(|until| until.id == self.link.log.id()) else { continue };
+            if !until.messages.is_empty() {
+                let head = self.link.ask(TableLog::head)?;
+                self.link.log.note_settled(until.next[0].min(head));
+            }
+            if self.read_until(until.next[0], take)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, take: Take) -> Result<(), SourceError> {
+        self.read_until(i64::MAX, take).map(drop)
+    }
+
+    fn watch(&self) -> Option<Arc<dyn Watch>> {
+        Some(self.watch.clone())
+    }
+}
+
+struct TableWatch {
+    link: Mutex<Link>,
+    subject: String,
+    patience: Patience,
+}
+
+impl Watch for TableWatch {
+    fn ends(&self) -> Option<Offsets> {
+        let ends = self.link.lock().ask(|log| log.head().map(|head| offsets(log.id(), head, Vec::new())));
+        match &ends {
+            Ok(_) => self.patience.note_recovery(&self.subject),
+            Err(error) => self.patience.note_trouble(&self.subject, error),
+        }
+        ends.ok()
+    }
+
+    fn time_after(&self, offsets: &Offsets) -> Option<i64> {
+        let seq = offsets.get(TOPIC).map_or(0, |at| at.next[0]);
+        self.link.lock().ask(|log| log.first_after(seq)).ok()?.map(|first| first.1 / 1000)
+    }
+}

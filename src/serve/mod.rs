@@ -1,0 +1,188 @@
+//! `foldline serve`: starts the roles that a process has, and ends them in order.
+
+mod access;
+mod commands;
+mod openapi;
+mod projection;
+mod reads;
+mod routes;
+mod rows;
+
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use foldline::health::{self, Health, Status};
+use foldline::{Patience, Plan};
+use foldline_commands::relay::{KafkaPublisher, Relay};
+use foldline_commands::{Front, Logs, Meters, Ownership};
+use foldline_pipelines::freshness::{Freshness, Reached};
+use foldline_pipelines::served::Tables;
+use foldline_stores::log::{Log, LogError};
+
+use self::access::Access;
+use self::projection::Projection;
+use self::routes::Routes;
+use crate::arguments::{Role, Serving};
+use crate::{Outcome, http, process};
+
+/// How often the logs are asked for their ends, and the outbox and the checkpoints for their state.
+const SAMPLE: Duration = Duration::from_millis(200);
+const SURVEY: Duration = Duration::from_secs(1);
+
+/// What is there once the log has answered.
+struct Started {
+    logs: Option<Arc<Logs>>,
+    front: Option<Front>,
+    freshness: Freshness,
+}
+
+struct Service {
+    plan: Arc<Plan>,
+    routes: Routes,
+    access: Access,
+    /// With the role `query`.
+    tables: Option<Arc<Tables>>,
+    projection: Option<Projection>,
+    started: OnceLock<Started>,
+    meters: Meters,
+    patience: Patience,
+}
+
+impl Service {
+    fn started(&self) -> Result<&Started, Box<http::Problem>> {
+        self.started.get().ok_or_else(|| http::Problem::unavailable("starting", "the service is starting"))
+    }
+
+    /// Whether every role has started and the log takes commands. A read side that fails later does not count.
+    fn is_up(&self) -> bool {
+        self.started.get().is_some_and(|started| started.front.as_ref().is_none_or(Front::is_sound))
+            && self.projection.as_ref().is_none_or(Projection::has_caught_up)
+            && !self.patience.is_stopping()
+    }
+
+    fn status(&self) -> Status {
+        let own = Health::new(&self.plan.name, self.patience.clone()).status();
+        let mut status =
+            self.projection.as_ref().and_then(Projection::status).unwrap_or(Status { ready: true, ..own.clone() });
+        let new: Vec<_> =
+            own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
+        status.troubles.extend(new);
+        Status { ready: status.ready && status.troubles.is_empty() && self.is_up(), ..status }
+    }
+
+    /// How far the tables have come: this process's own, or else those of the last checkpoint.
+    fn reached(&self) -> Option<Reached> {
+        match &self.tables {
+            Some(tables) => tables.read().map(|shown| shown.reached.clone()),
+            None => Reached::committed(&self.plan).ok(),
+        }
+    }
+
+    /// For how long the tables may have been behind.
+    fn age(&self, started: &Started) -> Duration {
+        Duration::from_millis((health::now() - started.freshness.current_at()).max(0) as u64)
+    }
+
+    fn sample(&self, freshness: &Freshness) {
+        let throttles = self.plan.service.commands.iter().any(|command| command.is_low_priority);
+        let pause = if self.tables.is_some() { SAMPLE } else { SURVEY };
+        while (self.tables.is_some() || throttles) && !self.patience.is_stopping() {
+            freshness.sample();
+            // Tables whose run has ended are behind their files too, which have no end to sample.
+            if self.projection.as_ref().is_none_or(Projection::is_following) {
+                self.reached().iter().for_each(|reached| freshness.note(reached));
+            }
+            self.patience.sleep(pause);
+        }
+    }
+
+    fn survey_outbox(&self, logs: &Logs) {
+        let (mut log, mut pause) = (None, Duration::ZERO);
+        while self.patience.sleep(pause) {
+            let began = std::time::Instant::now();
+            log = log.or_else(|| logs.table().ok());
+            let backlog = log.as_mut().and_then(|log| log.backlog().ok());
+            backlog.iter().for_each(|backlog| self.meters.note_backlog(backlog));
+            match backlog.map(|backlog| backlog.dead) {
+                Some(0) => self.patience.note_recovery("the dead-letter queue"),
+                Some(dead) => self
+                    .patience
+                    .note_trouble("the dead-letter queue", &format!("it holds {dead}; see `foldline outbox`")),
+                None => log = None,
+            }
+            // Counting a long backlog takes a while.
+            pause = SURVEY.max(20 * began.elapsed());
+        }
+    }
+
+    fn start(&self, takes_commands: bool, ownership: &Ownership) -> Result<Started, Box<dyn std::error::Error>> {
+        let patience = &self.patience;
+        let open = || Logs::open(&self.plan, true).map(Arc::new);
+        let logs = self.plan.service.log.map(|_| patience.retry("the log", LogError::may_pass, open)).transpose()?;
+        let start = |logs: &Arc<Logs>| {
+            let writers: Vec<Box<dyn Log>> =
+                patience.retry("the log", LogError::may_pass, || logs.writers(ownership))?;
+            Ok::<_, LogError>(Front::start(logs, writers, &self.meters, patience))
+        };
+        let freshness = Freshness::connect(&self.plan, patience)?;
+        Ok(Started { front: logs.as_ref().filter(|_| takes_commands).map(start).transpose()?, logs, freshness })
+    }
+}
+
+pub fn run(serving: Serving) -> Outcome {
+    let Serving { running, listen, roles, partitions, advertise, allow_unauthenticated } = serving;
+    process::log_to_standard_error(running.json);
+    let plan = Arc::new(running.file.load_for(true)?);
+    let has = |role| roles.is_empty() || roles.contains(&role);
+    if roles.contains(&Role::Command) && plan.service.commands.is_empty() {
+        return Err(
+            "the role `command` needs commands\n  hint: declare one, as in [aggregates.NAME.commands.NAME]".into()
+        );
+    }
+    if roles == [Role::Relay] && plan.service.outbox.is_none() {
+        return Err("the role `relay` needs an outbox\n  hint: add [outbox] with `brokers` and `topic`".into());
+    }
+
+    let tables = has(Role::Query).then(|| Arc::new(Tables::new(&plan)));
+    let service = Arc::new(Service {
+        routes: Routes::new(&plan)?,
+        access: Access::new(&plan, listen, allow_unauthenticated)?,
+        projection: (has(Role::Query) || has(Role::Projector)).then(Projection::default),
+        tables,
+        started: OnceLock::new(),
+        meters: Meters::default(),
+        patience: Patience::endless(),
+        plan,
+    });
+    let (shared, patience) = (service.clone(), &service.patience);
+    process::stop_on_signal(patience.clone())?;
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let address = http::listen(listen, threads, move |request| routes::handle(shared.clone(), request))?;
+    let own = (!address.ip().is_unspecified()).then(|| format!("http://{address}"));
+    let url = advertise.or(own).unwrap_or_default();
+    let started = service.start(has(Role::Command), &Ownership { url, partitions })?;
+    let started = service.started.get_or_init(|| started);
+
+    let outbox = service.plan.service.outbox.as_ref().zip(started.logs.as_ref());
+    let relay = outbox.filter(|_| has(Role::Relay)).map(|(outbox, logs)| {
+        logs.table().map(|log| Relay::new(log, KafkaPublisher::new(outbox), outbox, &service.meters, patience))
+    });
+    let relay = relay.transpose()?;
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| service.sample(&started.freshness));
+        outbox.map(|(_, logs)| scope.spawn(|| service.survey_outbox(logs)));
+        relay.map(|relay| scope.spawn(|| relay.run()));
+        let projecting = service.projection.as_ref().map(|projection| {
+            let work = || projection.keep(&service, running.workers.count(), has(Role::Projector), running.rebuild);
+            scope.spawn(move || work().inspect_err(|_| patience.stop()))
+        });
+        while patience.sleep(Duration::from_secs(3600)) {}
+        started.front.iter().for_each(Front::stop);
+        service.projection.iter().for_each(Projection::stop);
+        projecting.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).transpose()
+    });
+    // The last answers are still on their way out.
+    std::thread::sleep(Duration::from_millis(50));
+    Ok(outcome.map(|_| ExitCode::SUCCESS)?)
+}
