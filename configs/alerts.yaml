@@ -39,3 +39,12 @@ groups:
         for: 10m
         labels: { severity: ticket }
         annotations: { summary: "Commits of {{ $labels.pipeline }} take so long that reading waits for them." }
+      - alert: FoldlineDeadLetters
+        expr: foldline_outbox_dead_letters > 0
+        labels: { severity: page }
+        annotations: { summary: "The brokers refuse {{ $value }} events of {{ $labels.pipeline }}. See `foldline outbox`." }
+      - alert: FoldlineOutboxBehind
+        expr: foldline_outbox_oldest_seconds > 60
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "The outbox of {{ $labels.pipeline }} is not being published. Is a relay running?" }
