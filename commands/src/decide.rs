@@ -26,6 +26,9 @@ pub(crate) fn decide(
     let (aggregate, version) = (&plan.aggregates[command.aggregate], state.version);
     let at_version = |refusal| Refusal { current_version: Some(version), ..refusal };
     let subject = || format!("{} {}", aggregate.name, render::excerpt(order.stream.id.as_bytes()));
+    if order.is_throttled {
+        return Err(Reason::Throttled.because("the tables are behind, and this command can wait"));
+    }
     match (command.creates, state.exists, order.expected_version) {
         (Creates::Never, false, _) => return Err(Reason::NotFound.because(format!("there is no {}", subject()))),
         (Creates::Always, true, _) => {

@@ -25,6 +25,10 @@ const QUEUED: Duration = Duration::from_secs(8);
 /// A place in the queue stands for this many bytes of a body.
 const PLACE_BYTES: usize = 4096;
 
+/// Of the request in an audit row.
+const AUDITED_BYTES: usize = 320 << 10;
+pub(crate) const TOO_LARGE: &str = "\"[too large]\"";
+
 /// A command as it arrives.
 #[derive(Clone, Debug, Default)]
 pub struct Call<'a> {
@@ -38,6 +42,8 @@ pub struct Call<'a> {
     pub idempotency_key: Option<&'a str>,
     pub expected_version: Option<i64>,
     pub body: &'a [u8],
+    /// Whether it is to be refused for now, unless it is a repeat.
+    pub is_throttled: bool,
     /// If it has been refused already, and is only to be audited.
     pub refusal: Option<Refusal>,
 }
@@ -47,6 +53,7 @@ pub(crate) struct Order {
     pub stream: Stream,
     /// Whether its id has just been drawn, so that there is nothing to load.
     pub is_new: bool,
+    pub is_throttled: bool,
     pub fields: foldline_model::Row,
     pub expected_version: Option<i64>,
 }
@@ -185,8 +192,10 @@ impl Front {
                 .map_err(|why| Reason::Invalid.because(why))?;
             let key = either("idempotency keys", call.idempotency_key, input.idempotency_key.as_deref())?;
             let key = named("an idempotency key", key)?;
-            job.metadata.request_digest = key.as_ref().map(|key| digest_text(&[key, &command.name, &input.spelled]));
-            job.request = Some(input.redacted.take().unwrap_or_else(|| std::mem::take(&mut input.spelled)));
+            job.metadata.request_digest =
+                key.as_ref().map(|key| digest_text(&[key, &command.name, &input.meaning(command)]));
+            let request = std::mem::take(&mut input.redacted);
+            job.request = Some(if request.len() > AUDITED_BYTES { TOO_LARGE.into() } else { request });
             Ok((input, key))
         })();
         let (input, key) = call.refusal.clone().map_or(sound, Err)?;
@@ -208,7 +217,7 @@ impl Front {
         job.metadata.idempotency_key = key.as_ref().map(|key| digest_text(&[kind, id, key]));
         let (stream, is_new) =
             (Stream { kind: kind.clone(), id: id.as_str().into() }, call.aggregate_id.is_none() && key.is_none());
-        Ok(Order { stream, is_new, fields: input.fields, expected_version })
+        Ok(Order { stream, is_new, is_throttled: call.is_throttled, fields: input.fields, expected_version })
     }
 
     /// The answer comes once the command, or the record of its refusal, is in the log.

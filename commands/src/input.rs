@@ -5,23 +5,50 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use foldline_model::json::Members;
 use foldline_model::render::{self, excerpt};
-use foldline_model::types::{self, BIGINT, TEXT, fold_case};
+use foldline_model::types::{self, BIGINT, TEXT};
 use foldline_model::{Arena, Datum, Row};
 use foldline_plan::command::{Command, EXPECTED_VERSION, IDEMPOTENCY_KEY};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-
-const REDACTED: &str = "\"[redacted]\"";
 
 pub(crate) struct Input {
     /// One for each of the command's fields, with the defaults in place.
     pub fields: Row,
+    /// The same as they were given, and as JSON without the values of sensitive ones.
+    given: Row,
+    pub redacted: String,
     pub expected_version: Option<i64>,
     pub idempotency_key: Option<String>,
-    /// The fields that were given, as JSON in one spelling.
-    pub spelled: String,
-    /// The same without the values of sensitive fields, if there are any.
-    pub redacted: Option<String>,
+}
+
+/// Spells members so that neither their order, a NULL, nor the width of a type shows. It is digested and stored.
+fn spell_members<'a>(members: impl Iterator<Item = (&'a FieldRef, Datum<'a>)>) -> String {
+    let members = members.filter(|member| !member.1.is_null());
+    let mut parts: Vec<_> =
+        members.map(|(field, value)| format!("{}:{}", json!(field.name()), spell(value, field.data_type()))).collect();
+    parts.sort_unstable();
+    format!("{{{}}}", parts.join(","))
+}
+
+fn spell(value: Datum, data_type: &DataType) -> String {
+    match data_type {
+        DataType::Struct(fields) => spell_members(fields.iter().zip(value.items())),
+        DataType::List(item) => {
+            format!("[{}]", value.items().map(|own| spell(own, item.data_type())).collect::<Vec<_>>().join(","))
+        }
+        DataType::Decimal128(_, 1..) => {
+            json!(render::text(value, data_type).unwrap_or_default().trim_end_matches('0').trim_end_matches('.'))
+                .to_string()
+        }
+        _ => json!(render::text(value, data_type)).to_string(),
+    }
+}
+
+impl Input {
+    /// The same for two requests that give the same values.
+    pub fn meaning(&self, command: &Command) -> String {
+        spell_members(command.fields.iter().map(|own| &own.field).zip(self.given.iter()))
+    }
 }
 
 /// Stored, so it may never change.
@@ -83,8 +110,6 @@ pub(crate) struct Reader {
     /// The command's fields, then the expected version and the key.
     fields: Vec<FieldRef>,
     members: Members,
-    /// The command's fields in the order of their names, which a reordered declaration does not change.
-    order: Vec<usize>,
 }
 
 impl Reader {
@@ -92,9 +117,7 @@ impl Reader {
         let own = command.fields.iter().map(|own| own.as_given());
         let fields: Vec<_> =
             own.chain([types::field(EXPECTED_VERSION, BIGINT), types::field(IDEMPOTENCY_KEY, TEXT)]).collect();
-        let mut order: Vec<_> = (0..command.fields.len()).collect();
-        order.sort_by_key(|&index| fold_case(fields[index].name()));
-        Reader { members: Members::of(&fields).expect("every declarable type can be read from JSON"), fields, order }
+        Reader { members: Members::of(&fields).expect("every declarable type can be read from JSON"), fields }
     }
 
     pub fn read(&self, command: &Command, body: &[u8], arena: &Arena) -> Result<Input, String> {
@@ -120,31 +143,26 @@ impl Reader {
             }
         }
 
-        let spell = |redacts: bool| {
-            let mut text = String::with_capacity(body.len() + 2);
-            for &index in self.order.iter().filter(|&&index| !values[index].is_null()) {
-                text.push(if text.is_empty() { '{' } else { ',' });
-                render::string(self.fields[index].name(), &mut text);
-                text.push(':');
-                match redacts && is_sensitive(index) {
-                    true => text.push_str(REDACTED),
-                    false => render::json(values[index], self.fields[index].data_type(), &mut text),
-                }
-            }
-            text.push_str(if text.is_empty() { "{}" } else { "}" });
-            text
-        };
         let [given @ .., version, key] = &*values else { unreachable!("there are two more than the command has") };
         let filled = given.iter().zip(&command.fields).map(|(value, own)| match &own.default {
             Some(default) if value.is_null() => default.get(),
             _ => *value,
         });
+        let mut redacted = String::with_capacity(body.len());
+        let shown =
+            given.iter().zip(&command.fields).filter(|(value, _)| !value.is_null()).map(|(value, own)| {
+                match own.is_sensitive {
+                    true => (own.field.name(), Datum::text("[redacted]"), &TEXT),
+                    false => (own.field.name(), *value, own.field.data_type()),
+                }
+            });
+        render::object(shown, &mut redacted);
         Ok(Input {
             fields: Row::pack(filled),
             expected_version: version.as_exact().map(|version| version as i64),
             idempotency_key: key.as_bytes().map(render::escape_invalid),
-            spelled: spell(false),
-            redacted: command.fields.iter().any(|own| own.is_sensitive).then(|| spell(true)),
+            given: Row::pack(given.iter().copied()),
+            redacted,
         })
     }
 }

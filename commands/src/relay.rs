@@ -49,7 +49,12 @@ impl KafkaPublisher {
     fn connect(&self) -> Result<Courier, LogError> {
         Client::connect(&self.outbox.connection, None)?.ensure(&self.outbox.topic, None, &[])?;
         // With these, a batch that fails ends the producer before a later one of its partition is sent.
-        let settings = [("enable.gapless.guarantee", "true"), ("max.in.flight.requests.per.connection", "1")];
+        // A message that timed out alone would not.
+        let settings = [
+            ("enable.gapless.guarantee", "true"),
+            ("max.in.flight.requests.per.connection", "1"),
+            ("message.timeout.ms", "0"),
+        ];
         Ok(Courier::connect(&self.outbox.connection, &settings)?)
     }
 }
@@ -132,7 +137,7 @@ impl<P: Publisher> Relay<P> {
         Ok(true)
     }
 
-    /// Halves a batch that is refused, down to the events that are.
+    /// Splits a batch that is refused, down to the events that are.
     fn publish(
         &mut self,
         events: &[&Event],
@@ -165,9 +170,12 @@ impl<P: Publisher> Relay<P> {
                     round.dead.push((event.seq, cause));
                 }
                 (Err(Setback::Refused(_)), _) => {
-                    let (first, second) = events.split_at(events.len() / 2);
-                    self.publish(first, round, blocked)?;
-                    return self.publish(second, round, blocked);
+                    // Each refusal costs a new producer, so an event that stands out by its size is tried alone.
+                    let usual = events.iter().map(|event| event.payload.len()).sum::<usize>() / events.len();
+                    let large = events.iter().position(|event| event.payload.len() > 4 * usual);
+                    let [from, to] = large.map_or([events.len() / 2; 2], |large| [large, large + 1]);
+                    let parts = [&events[..from], &events[from..to], &events[to..]];
+                    return parts.into_iter().try_for_each(|part| self.publish(part, round, blocked));
                 }
             }
             return Ok(());
@@ -185,13 +193,22 @@ impl<P: Publisher> Relay<P> {
         if !self.has_lease()? {
             return Ok(0);
         }
+        // Until the round has succeeded, nothing is known to be done.
+        let mut after = std::mem::take(&mut self.done.0);
         let (mut blocked, has_released) = self.log.settle_letters()?;
         // Starting past the rows that are set aside spares reading them, but an operator can make earlier ones due.
         if has_released || self.done.1.elapsed().as_secs() > 0 {
-            self.done = (0, Instant::now());
+            (after, self.done.1) = (0, Instant::now());
         }
-        let (events, mut round) = (self.log.due(self.done.0, ROUND_EVENTS)?, Round::default());
-        let Some(last) = events.last() else { return Ok(0) };
+        let (mut events, mut round) = (self.log.due(after, ROUND_EVENTS)?, Round::default());
+        // Readers have no use for these, and could try out the values of a sensitive field against them.
+        events
+            .iter_mut()
+            .for_each(|event| (event.metadata.idempotency_key, event.metadata.request_digest) = (None, None));
+        let Some(last) = events.last() else {
+            self.done.0 = after;
+            return Ok(0);
+        };
         let outcome = self.publish(&events.iter().collect::<Vec<_>>(), &mut round, &mut blocked);
         self.meters.published.inc_by(round.published.len() as u64);
         self.log.note_round(&round.published, &round.held, &round.dead)?;

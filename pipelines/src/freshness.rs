@@ -22,42 +22,47 @@ use crate::health::now;
 /// Past this many, a new sample takes the place of the last.
 const SAMPLES: usize = 10_000;
 
-/// A place in each of the logs that count, by the name of its source.
+/// A place in each log.
 #[derive(Clone, Debug, Default)]
-pub struct Reached(pub BTreeMap<String, Offsets>);
+pub struct Reached {
+    /// By the name of its source.
+    logs: BTreeMap<String, Offsets>,
+    /// The sum of the positions in the commands' log or, without one, in all.
+    pub seq: i64,
+}
 
-/// The commands' log, if there is one. Otherwise all.
-fn logs(plan: &Plan) -> impl Iterator<Item = &foldline_plan::source::Source> {
-    let sources = plan.sources.iter().enumerate().filter(|(index, _)| plan.service.log.is_none_or(|log| log == *index));
-    sources.map(|source| source.1).filter(|source| !matches!(source.medium, Medium::Files(_)))
+fn is_counted(plan: &Plan, source: &str) -> bool {
+    plan.service.log.is_none_or(|log| plan.sources[log].name == source)
 }
 
 impl Reached {
-    /// `offsets` are by reader.
-    pub(crate) fn of(plan: &Plan, mut offsets: BTreeMap<String, Offsets>) -> Reached {
-        offsets.retain(|reader, _| logs(plan).any(|source| source.name == *reader));
-        Reached(offsets)
+    /// `logs` are by reader.
+    pub(crate) fn of(plan: &Plan, mut logs: BTreeMap<String, Offsets>) -> Reached {
+        logs.retain(|reader, _| plan.sources.iter().any(|source| source.name == *reader));
+        let counted =
+            logs.iter().filter(|(source, _)| is_counted(plan, source)).flat_map(|(_, offsets)| offsets.values());
+        Reached { seq: counted.flat_map(|topic| &topic.next).sum(), logs }
     }
 
-    /// Where the last commit to the plan's checkpoints is.
+    /// Where the plan's last commit is, or that of the slowest projector of single tables if those have come further.
     pub fn committed(plan: &Plan) -> Result<Reached, Error> {
-        let latest = Folder::open(plan, &Patience::default())?.latest()?;
-        Ok(Reached::of(plan, latest.map(|(_, manifest)| manifest.read.offsets).unwrap_or_default()))
+        let last = |folder: &Folder| {
+            Ok::<_, Error>(Reached::of(plan, folder.latest()?.map(|(_, last)| last.read.offsets).unwrap_or_default()))
+        };
+        let whole = Folder::open(plan, &Patience::default())?;
+        let parts = whole.of_tables()?.iter().map(last).collect::<Result<Vec<_>, _>>()?;
+        let whole = last(&whole)?;
+        Ok(parts.into_iter().min_by_key(|part| part.seq).filter(|part| part.seq > whole.seq).unwrap_or(whole))
     }
 
-    /// The sum of its positions.
-    pub fn seq(&self) -> i64 {
-        self.0.values().flat_map(Offsets::values).flat_map(|topic| &topic.next).sum()
-    }
-
-    /// Whether it has come to `seq` in that partition of the log with this id.
+    /// Whether it has come to `seq` in that partition of the log whose id ends so. `None` if there is none.
     pub fn has(&self, log: &str, partition: usize, seq: i64) -> Option<bool> {
-        let topic = self.0.values().flat_map(Offsets::values).find(|topic| topic.id.ends_with(log))?;
+        let topic = self.logs.values().flat_map(Offsets::values).find(|topic| topic.id.ends_with(log))?;
         Some(*topic.next.get(partition)? >= seq)
     }
 
-    fn behind(&self, ends: &Reached) -> u64 {
-        ends.0.iter().map(|(name, ends)| distance(self.0.get(name).unwrap_or(&Offsets::new()), ends)).sum()
+    fn covers(&self, ends: &Reached) -> bool {
+        ends.logs.iter().all(|(name, ends)| distance(self.logs.get(name).unwrap_or(&Offsets::new()), ends) == 0)
     }
 }
 
@@ -70,6 +75,7 @@ pub struct Staleness {
 }
 
 pub struct Freshness {
+    plan: Arc<Plan>,
     watches: Vec<(String, Arc<dyn Watch>)>,
     /// Those that have not been reached.
     samples: Mutex<VecDeque<(i64, Reached)>>,
@@ -77,29 +83,39 @@ pub struct Freshness {
 }
 
 impl Freshness {
-    pub fn connect(plan: &Plan, patience: &Patience) -> Result<Freshness, Error> {
+    pub fn connect(plan: &Arc<Plan>, patience: &Patience) -> Result<Freshness, Error> {
         let (started, mut watches) = (now(), Vec::new());
-        for source in logs(plan) {
+        for source in plan.sources.iter().filter(|source| !matches!(source.medium, Medium::Files(_))) {
             let connector = foldline_sources::connect(&plan.name, source, &Position::default(), false, patience)?;
             watches.extend(connector.watch().map(|watch| (source.name.clone(), watch)));
         }
-        Ok(Freshness { watches, samples: Mutex::default(), current_at: started.into() })
+        Ok(Freshness { plan: plan.clone(), watches, samples: Mutex::default(), current_at: started.into() })
     }
 
-    fn ends(&self) -> Option<Reached> {
-        self.watches.iter().map(|(name, watch)| Some((name.clone(), watch.ends()?))).collect::<Option<_>>().map(Reached)
+    fn ask<'a>(&self, watches: impl Iterator<Item = &'a (String, Arc<dyn Watch>)>) -> Option<Reached> {
+        let ends = watches.map(|(name, watch)| Some((name.clone(), watch.ends()?))).collect::<Option<_>>();
+        ends.map(|ends| Reached::of(&self.plan, ends))
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &(String, Arc<dyn Watch>)> {
+        self.watches.iter().filter(|(source, _)| is_counted(&self.plan, source))
+    }
+
+    /// Of the logs that a `seq` counts. `None` if one does not answer.
+    pub fn ends(&self) -> Option<Reached> {
+        self.ask(self.counted())
     }
 
     /// Asks the logs for their ends.
     pub fn sample(&self) {
-        let (time, Some(ends)) = (now(), self.ends()) else { return };
+        let (time, Some(ends)) = (now(), self.ask(self.watches.iter())) else { return };
         let mut samples = self.samples.lock();
         samples.truncate(SAMPLES);
         samples.push_back((time, ends));
     }
 
     pub fn note(&self, reached: &Reached) {
-        while let Some((time, _)) = self.samples.lock().pop_front_if(|sample| reached.behind(&sample.1) == 0) {
+        while let Some((time, _)) = self.samples.lock().pop_front_if(|sample| reached.covers(&sample.1)) {
             self.current_at.store(time, Ordering::Release);
         }
     }
@@ -112,11 +128,12 @@ impl Freshness {
     /// `None` if a log does not answer.
     pub fn staleness(&self, reached: &Reached) -> Option<Staleness> {
         let ends = self.ends()?;
-        let lag_events = reached.behind(&ends);
-        let unread =
-            |(name, watch): &(String, Arc<dyn Watch>)| watch.time_after(reached.0.get(name).unwrap_or(&Offsets::new()));
-        let since = (lag_events > 0).then(|| self.watches.iter().filter_map(unread).min().unwrap_or(self.current_at()));
+        let lag_events = (ends.seq - reached.seq).max(0) as u64;
+        let unread = |(name, watch): &(String, Arc<dyn Watch>)| {
+            watch.time_after(reached.logs.get(name).unwrap_or(&Offsets::new()))
+        };
+        let since = (lag_events > 0).then(|| self.counted().filter_map(unread).min().unwrap_or(self.current_at()));
         let lag_ms = since.map_or(0, |since| (now() - since).max(0));
-        Some(Staleness { write_head_seq: ends.seq(), projection_seq: reached.seq(), lag_events, lag_ms })
+        Some(Staleness { write_head_seq: ends.seq, projection_seq: reached.seq, lag_events, lag_ms })
     }
 }

@@ -85,7 +85,11 @@ impl Command {
             entry.fail("a command's name and its aggregate's are part of a URL", hint);
         }
         let creates = section.get("creates").and_then(|entry| match entry.is_string() {
-            true => entry.choice(&[("if_missing", Creates::IfMissing)]),
+            true => entry.parse(|text| {
+                let wrong =
+                    || Problem::new(format!("`creates` cannot be {text:?}"), "write true, false or \"if_missing\"");
+                (text == "if_missing").then_some(Creates::IfMissing).ok_or_else(wrong)
+            }),
             false => entry.boolean().map(|creates| if creates { Creates::Always } else { Creates::Never }),
         });
         let creates = creates.unwrap_or(Creates::Never);

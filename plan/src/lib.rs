@@ -75,6 +75,9 @@ pub struct Plan {
     pub served: Vec<Served>,
 }
 
+/// Inside the checkpoints, it has those of the plans that compute just some tables.
+pub const TABLES_FOLDER: &str = "tables";
+
 /// What the command line adds to a pipeline file.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -149,7 +152,7 @@ impl Plan {
         chosen.dedup();
         let own = |location: Location| match &chosen[..] {
             [] => location,
-            _ => location.join(&format!("tables/{}", files::segment(&chosen.join("-")))),
+            _ => location.join(&format!("{TABLES_FOLDER}/{}", files::segment(&chosen.join("-")))),
         };
         let checkpoints = root.get("checkpoints").and_then(Location::read).map(own);
         let default_checkpoints = own(Location::Local(data.clone()));
@@ -172,6 +175,11 @@ impl Plan {
         let mut reconciliations: Vec<_> =
             reconciliations.filter_map(|entry| Reconciliation::read(entry, &aggregates, &catalog)).collect();
         let mut sinks = root.entries("sinks");
+        for name in &chosen {
+            if let Err(problem) = catalog.find(name) {
+                root.entry.fail(format!("--table names the {}", problem.message), problem.hint);
+            }
+        }
         if !chosen.is_empty() {
             let inputs = chosen.iter().filter_map(|name| Some(catalog.find(name).ok()??.input));
             view::keep_only(&inputs.collect::<Vec<_>>(), &mut views, &mut reconciliations);
@@ -182,7 +190,8 @@ impl Plan {
         let known =
             Known { aggregates: &aggregates, views: &views, reconciliations: &reconciliations, catalog: &catalog };
         let mut served = served::read_all(&root, &chosen, &known, &mut outputs);
-        if !options.serves {
+        // A file that is meant to be served has one plan, and so one checkpoint, whichever command runs it.
+        if !options.serves && service.log.is_none() && root.get("queries").is_none() {
             served.clear();
             outputs.truncate(unserved);
         }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use crate::declare::duration;
 use crate::document::{Entry, Section};
-use crate::files::segment;
 use crate::kafka::{Connection, Topics, topic_name};
 use crate::mistake::Problem;
 use crate::source::Medium;
@@ -71,7 +70,7 @@ pub(crate) fn read<'d>(entry: Entry<'d>, common: &[&str], data: &Path) -> (Mediu
         for stray in ["schema", "table", "ca"].into_iter().filter_map(|key| section.get(key)) {
             stray.fail(format!("`{}` belongs to a log in PostgreSQL", stray.name), "add its `url`, or remove this");
         }
-        return (Medium::Table(Database::Embedded(data.join(format!("{}.sqlite", segment(entry.name))))), section);
+        return (Medium::Table(Database::Embedded(data.join("log.sqlite"))), section);
     };
     let url = url.parse(|url| match url.starts_with("postgres://") || url.starts_with("postgresql://") {
         true => Ok(url.to_string()),

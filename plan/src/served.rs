@@ -102,7 +102,7 @@ impl Served {
 pub(crate) fn read_all(root: &Section, chosen: &[String], known: &Known, outputs: &mut Vec<Output>) -> Vec<Served> {
     let queries = root.entries("queries");
     let mut names: Vec<_> = Findings::ALL.iter().map(|kind| kind.table().name).collect();
-    names.extend_from_slice(chosen);
+    names.extend(chosen.iter().filter(|name| known.catalog.has(name)).cloned());
     if chosen.is_empty() {
         names.extend(known.catalog.names_of(|input| matches!(input, Input::State(_) | Input::View(_))).cloned());
         names.extend(queries.iter().map(|entry| fold_case(entry.name)));

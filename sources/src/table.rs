@@ -55,8 +55,28 @@ impl Link {
     }
 }
 
-fn offsets(id: &str, seq: i64, messages: Vec<u64>) -> Offsets {
-    [(TOPIC.into(), TopicPosition { id: id.into(), first: vec![0], next: vec![seq], messages })].into()
+fn offsets(at: TopicPosition) -> Offsets {
+    [(TOPIC.into(), at)].into()
+}
+
+fn end(log: &mut TableLog) -> Result<Offsets, LogError> {
+    Ok(offsets(TopicPosition {
+        id: log.id().into(),
+        first: vec![0],
+        next: vec![log.head()?],
+        ..TopicPosition::default()
+    }))
+}
+
+/// Fails unless `at` is a place in this log.
+fn verify(log: &mut TableLog, at: &TopicPosition) -> Result<(), LogError> {
+    let cause = match at.last_time {
+        _ if at.id != log.id() => "it is a new one".into(),
+        Some(time) if !log.continues(at.next[0], time)? => format!("it no longer has event {}", at.next[0]),
+        _ => return Ok(()),
+    };
+    let message = format!("{} is not the log that was read so far: {cause}", log.name);
+    Err(LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" })
 }
 
 pub(crate) struct TableSource {
@@ -65,8 +85,7 @@ pub(crate) struct TableSource {
     origin: Arc<Origin>,
     /// The columns that the envelope reads beside the table's own.
     added: Arc<[String]>,
-    /// The last number read, and how many events that makes.
-    at: (i64, u64),
+    at: TopicPosition,
     patience: Patience,
 }
 
@@ -90,23 +109,13 @@ impl TableSource {
         };
         let read = source.needs.select(&known).map_err(mismatch)?;
 
-        let (head, first) = link.ask(|log| Ok((log.head()?, log.first_after(i64::MIN)?)))?;
-        if first.is_some_and(|first| first.0 < 1) {
+        if link.ask(|log| log.first_after(i64::MIN))?.is_some_and(|first| first.0 < 1) {
             let message = format!("{subject} has a global_seq below 1");
             return Err(LogError::Refused { message, hint: "number its events from 1" }.into());
         }
-        let from = from.get(TOPIC).filter(|_| !is_rebuild);
-        if let Some(from) = from.filter(|from| from.id != link.log.id() || from.next[0] > head) {
-            let cause = if from.id == link.log.id() {
-                format!("it ends before event {}", from.next[0])
-            } else {
-                "it is a new one".into()
-            };
-            let message = format!("{subject} is not the log that was read so far: {cause}");
-            return Err(
-                LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" }.into()
-            );
-        }
+        let at = from.get(TOPIC).filter(|_| !is_rebuild).cloned();
+        let at = at.unwrap_or_else(|| TopicPosition::at_start(link.log.id().into(), vec![0]));
+        link.ask(|log| verify(log, &at))?;
         Ok(TableSource {
             watch: Arc::new(TableWatch { link: watched, subject, patience: patience.clone() }),
             origin: Arc::new(Origin { source: source.name.clone(), file: TOPIC.into(), ..Origin::default() }),
@@ -115,14 +124,14 @@ impl TableSource {
                 .filter(|&column| column >= tail::COLUMNS.len())
                 .map(|column| known[column].clone())
                 .collect(),
-            at: from.map_or((0, 0), |from| (from.next[0], from.messages[0])),
+            at,
             patience: patience.clone(),
             link,
         })
     }
 
     fn reached(&self) -> Piece {
-        Piece::Reached(Mark::Offsets(offsets(self.link.log.id(), self.at.0, vec![self.at.1])))
+        Piece::Reached(Mark::Offsets(offsets(self.at.clone())))
     }
 
     /// The next events as packed rows, and whether an open transaction holds up further ones.
@@ -134,14 +143,20 @@ impl TableSource {
                     bytes += rows.push_mut(Row::pack_with(&mut buffer, row.iter().copied())).len();
                 }
             };
-            self.link.ask(|log| log.tail(self.at.0, until, limit, &mut take)).map(|is_blocked| (rows, is_blocked))
+            let is_new_link = self.link.has_failed;
+            let is_blocked = self.link.ask(|log| {
+                is_new_link.then(|| verify(log, &self.at)).transpose()?;
+                log.tail(self.at.next[0], until, limit, &mut take)
+            })?;
+            Ok((rows, is_blocked))
         })
     }
 
     fn chunk(&mut self, rows: Vec<Row>) -> Chunk {
         let number = |value: Datum| value.as_exact().unwrap_or_default() as i64;
-        let (size, last) = (rows.len() as u64, rows.last().map_or(self.at.0, |row| number(row.get(0))));
-        self.at = (last, self.at.1 + size);
+        let (size, last) = (rows.len() as u64, &rows[rows.len() - 1]);
+        (self.at.next[0], self.at.last_time) = (number(last.get(0)), Some(number(last.get(OCCURRED_AT))));
+        self.at.messages[0] += size;
         let times: Vec<_> = rows.iter().map(|row| number(row.get(OCCURRED_AT)) / 1000).collect();
         let times = times.chunk_by(i64::eq).map(|same| (same[0], same.len() as u32)).collect();
         let (origin, added) = (self.origin.clone(), self.added.clone());
@@ -152,7 +167,7 @@ impl TableSource {
         let (mut heard, mut moved, mut limit) = (0, Instant::now(), BATCH_ROWS);
         let slow = format!("reading {}", self.watch.subject);
         let mut flow = take(self.reached());
-        while flow.is_continue() && self.at.0 < until && !self.patience.is_stopping() {
+        while flow.is_continue() && self.at.next[0] < until && !self.patience.is_stopping() {
             let began = Instant::now();
             let (rows, is_blocked) = self.fetch(until, limit)?;
             let (count, bytes) = (rows.len(), rows.iter().map(|row| row.len()).sum::<usize>());
@@ -215,17 +230,16 @@ fn records(origin: Arc<Origin>, added: &[String], rows: &[Row]) -> Result<Record
 
 impl Connector for TableSource {
     fn ahead(&mut self) -> Result<Vec<Mark>, SourceError> {
-        let head = self.patience.retry(&self.watch.subject, LogError::may_pass, || self.link.ask(TableLog::head))?;
-        Ok(vec![Mark::Offsets(offsets(self.link.log.id(), head, Vec::new()))])
+        Ok(vec![Mark::Offsets(self.patience.retry(&self.watch.subject, LogError::may_pass, || self.link.ask(end))?)])
     }
 
     fn read(&mut self, marks: &[Mark], take: Take) -> Result<(), SourceError> {
         for mark in marks {
             let Mark::Offsets(until) = mark else { continue };
             let Some(until) = until.get(TOPIC).filter(|until| until.id == self.link.log.id()) else { continue };
-            if !until.messages.is_empty() {
-                let head = self.link.ask(TableLog::head)?;
-                self.link.log.note_settled(until.next[0].min(head));
+            // A place that an earlier run has read up to needs no waiting for, unless the log has gone back since.
+            if until.last_time.is_some() && self.link.ask(|log| Ok(verify(log, until).is_ok()))? {
+                self.link.log.note_settled(until.next[0]);
             }
             if self.read_until(until.next[0], take)?.is_break() {
                 break;
@@ -251,7 +265,7 @@ struct TableWatch {
 
 impl Watch for TableWatch {
     fn ends(&self) -> Option<Offsets> {
-        let ends = self.link.lock().ask(|log| log.head().map(|head| offsets(log.id(), head, Vec::new())));
+        let ends = self.link.lock().ask(end);
         match &ends {
             Ok(_) => self.patience.note_recovery(&self.subject),
             Err(error) => self.patience.note_trouble(&self.subject, error),

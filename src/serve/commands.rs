@@ -49,13 +49,17 @@ fn header<'a>(headers: &'a HeaderMap, name: &'static str) -> Result<Option<&'a s
     Ok(Some(text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text)))
 }
 
-fn read_head<'a>(head: &'a Parts, call: &mut Call<'a>) -> Result<(), Refusal> {
+fn read_head<'a>(head: &'a Parts, command: &Command, call: &mut Call<'a>) -> Result<(), Refusal> {
     call.correlation_id = header(&head.headers, "x-correlation-id")?;
     call.causation_id = header(&head.headers, "x-causation-id")?;
     call.idempotency_key = header(&head.headers, "idempotency-key")?;
-    let version = header(&head.headers, "if-match")?.filter(|version| *version != "*").map(str::parse).transpose();
-    call.expected_version =
-        version.map_err(|_| Reason::Invalid.because("If-Match must be one version, as in \"3\""))?;
+    call.expected_version = match (header(&head.headers, "if-match")?, header(&head.headers, "if-none-match")?) {
+        (None, None) => None,
+        (Some("*"), None) if command.creates == Creates::Never => None,
+        (None, Some("*")) => Some(0),
+        (Some(version), None) if let Ok(version) = version.parse() => Some(version),
+        _ => return Err(Reason::Invalid.because("give If-Match one version, as in \"3\", or If-None-Match *")),
+    };
     match head.uri.query() {
         None | Some("") => Ok(()),
         Some(_) => Err(Reason::Invalid.because("a command takes no query; put its fields in the body")),
@@ -101,12 +105,11 @@ pub(super) async fn handle(
     let body = read_body(body).await;
     let mut call =
         Call { command: index, aggregate_id: id.map(|id| &**id), actor: caller.actor.as_deref(), ..Call::default() };
-    let fault =
-        read_head(head, &mut call).and(body.as_ref().map(|body| call.body = body).map_err(Refusal::clone)).err();
-    let is_throttled = command.is_low_priority && service.age(started) > settings.throttle_after;
-    call.refusal = (caller.lacks(Scope::Command).map(|why| Reason::Denied.because(why))).or(fault).or_else(|| {
-        is_throttled.then(|| Reason::Throttled.because("the tables are behind, and this command can wait"))
-    });
+    let fault = read_head(head, command, &mut call)
+        .and(body.as_ref().map(|body| call.body = body).map_err(Refusal::clone))
+        .err();
+    call.is_throttled = command.is_low_priority && service.age(started) > settings.throttle_after;
+    call.refusal = caller.lacks(Scope::Command).map(|why| Reason::Denied.because(why)).or(fault);
 
     let answer = front.submit(&call).await.map_err(|refusal| refuse(service, command, refusal))?;
     let Receipt { aggregate_id, version, position, command_id, is_repeat } = answer;

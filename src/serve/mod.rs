@@ -18,6 +18,7 @@ use foldline_commands::relay::{KafkaPublisher, Relay};
 use foldline_commands::{Front, Logs, Meters, Ownership};
 use foldline_pipelines::freshness::{Freshness, Reached};
 use foldline_pipelines::served::Tables;
+use foldline_plan::source::Medium;
 use foldline_stores::log::{Log, LogError};
 
 use self::access::Access;
@@ -81,7 +82,10 @@ impl Service {
 
     /// For how long the tables may have been behind.
     fn age(&self, started: &Started) -> Duration {
-        Duration::from_millis((health::now() - started.freshness.current_at()).max(0) as u64)
+        let age = Duration::from_millis((health::now() - started.freshness.current_at()).max(0) as u64);
+        // A checkpoint is up to one commit older than the tables, and is not looked at all the time.
+        let unseen = self.plan.commit_interval.unwrap_or(SURVEY) + 2 * SURVEY;
+        if self.tables.is_some() { age } else { age.saturating_sub(unseen) }
     }
 
     fn sample(&self, freshness: &Freshness) {
@@ -90,8 +94,11 @@ impl Service {
         while (self.tables.is_some() || throttles) && !self.patience.is_stopping() {
             freshness.sample();
             // Tables whose run has ended are behind their files too, which have no end to sample.
-            if self.projection.as_ref().is_none_or(Projection::is_following) {
-                self.reached().iter().for_each(|reached| freshness.note(reached));
+            if self.projection.as_ref().is_none_or(Projection::is_following)
+                && let Some(reached) = self.reached()
+            {
+                freshness.note(&reached);
+                self.projection.iter().for_each(|projection| projection.watch_successor(&self.plan, &reached));
             }
             self.patience.sleep(pause);
         }
@@ -161,6 +168,10 @@ pub fn run(serving: Serving) -> Outcome {
     let address = http::listen(listen, threads, move |request| routes::handle(shared.clone(), request))?;
     let own = (!address.ip().is_unspecified()).then(|| format!("http://{address}"));
     let url = advertise.or(own).unwrap_or_default();
+    let log = service.plan.service.log.map(|log| &service.plan.sources[log].medium);
+    if url.is_empty() && has(Role::Command) && matches!(log, Some(Medium::Kafka(_))) {
+        tracing::warn!("without --advertise, other processes cannot redirect commands to this one");
+    }
     let started = service.start(has(Role::Command), &Ownership { url, partitions })?;
     let started = service.started.get_or_init(|| started);
 

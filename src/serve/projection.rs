@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use foldline::health::{Health, Status};
-use foldline::{Error, Run};
+use foldline::{Error, Plan, Run};
+use foldline_pipelines::freshness::Reached;
 use parking_lot::Mutex;
 
 use super::Service;
@@ -12,11 +14,14 @@ use super::Service;
 const SUBJECT: &str = "the projection";
 /// A projector can merge away the files of a checkpoint that another process is reading.
 const FIRST_ATTEMPTS: u32 = 4;
+const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Projection {
     run: Mutex<Option<Arc<Health>>>,
     had_caught_up: AtomicBool,
+    /// While it has left the checkpoints to a later projector: where those are, and since when they have been behind.
+    fenced: Mutex<Option<(i64, Instant)>>,
 }
 
 impl Projection {
@@ -33,9 +38,23 @@ impl Projection {
         self.run.lock().as_ref().map(|run| run.status())
     }
 
-    /// The service's patience has been told to stop.
     pub fn stop(&self) {
         self.run.lock().iter().for_each(|run| run.patience.stop());
+    }
+
+    /// Ends a run that has been fenced, for one that commits again, if the projector that fenced it seems to be gone.
+    pub fn watch_successor(&self, plan: &Plan, shown: &Reached) {
+        let mut fenced = self.fenced.lock();
+        let Some((seq, since)) = &mut *fenced else { return };
+        match Reached::committed(plan) {
+            Ok(committed) if committed.seq == *seq && *seq < shown.seq => {}
+            other => (*seq, *since) = (other.map_or(*seq, |committed| committed.seq), Instant::now()),
+        }
+        if since.elapsed() > SILENCE + 2 * plan.commit_interval.unwrap_or(SILENCE) {
+            tracing::warn!("no other process commits; taking the checkpoints back");
+            *fenced = None;
+            self.stop();
+        }
     }
 
     /// Fails if no run gets as far as catching up, or if it is fenced and has nothing to serve.
@@ -61,13 +80,15 @@ impl Projection {
             self.had_caught_up.fetch_or(health.is_following(), Ordering::Relaxed);
             (*self.run.lock(), is_rebuild) = (None, false);
             match outcome {
-                Ok(_) => break,
+                Ok(_) if patience.is_stopping() => break,
+                Ok(_) => commits = true,
+                Err(Error::OtherRules { .. }) if self.has_caught_up() && service.tables.is_some() => commits = false,
                 Err(Error::Fenced(place)) if service.tables.is_some() => {
                     tracing::warn!(
                         place,
                         "a later process has taken the checkpoints over; this one goes on without committing"
                     );
-                    commits = false;
+                    (commits, *self.fenced.lock()) = (false, Some((0, Instant::now())));
                 }
                 Err(Error::Record(_)) if !commits && attempt < FIRST_ATTEMPTS => {}
                 Err(error) if matches!(error, Error::Fenced(_)) || !self.has_caught_up() || patience.is_stopping() => {

@@ -9,7 +9,8 @@ use foldline_commands::{Aggregates, Position};
 use foldline_model::convert::Convert;
 use foldline_model::row::Unpack;
 use foldline_model::types::TEXT;
-use foldline_model::{Arena, Cell, Datum};
+use foldline_model::{Arena, Cell, Datum, render};
+use foldline_pipelines::freshness::Reached;
 use foldline_pipelines::served::{self, Shown};
 use foldline_plan::sink::Findings;
 use hyper::{StatusCode, header};
@@ -18,8 +19,10 @@ use tokio::time::Instant;
 use super::Service;
 use super::routes::{PAGE_ROWS, blocking, log_failed, misdirected, number, parameters};
 use super::rows::{AsOf, Cursor, Shape};
-use crate::http::{self, Problem, Reply};
+use crate::http::{self, Problem, Reply, Response};
 
+/// A view with more errors than this counts as having one for each row that it lacks.
+const SEARCHED_ERRORS: usize = 10_000;
 const LONGEST_WAIT_MILLISECONDS: i64 = 2000;
 pub(super) const PARAMETERS: [(&str, &str); 6] = [
     ("min_position", "Wait for the command whose receipt had this position, or for an earlier answer's as_of_seq."),
@@ -117,12 +120,13 @@ impl<'a> Read<'a> {
         let commands = &self.service.plan.service.commands;
         let aggregate =
             self.shape.served.aggregate.filter(|own| commands.iter().any(|command| command.aggregate == *own))?;
-        Some((aggregate, String::from_utf8_lossy(self.key.first()?.get().as_bytes()?).into()))
+        let id = String::from_utf8_lossy(self.key.first()?.get().as_bytes()?);
+        (!id.contains(char::is_control)).then(|| (aggregate, id.into()))
     }
 
     fn as_of(&self, shown: &Shown, time: i64) -> AsOf {
         let is_stale = health::now() - time > self.service.plan.service.stale_after.as_millis() as i64;
-        AsOf { seq: shown.reached.seq(), time, is_stale }
+        AsOf { seq: shown.reached.seq, time, is_stale }
     }
 
     fn problem(&self, status: StatusCode, code: &str, detail: String, as_of: &AsOf) -> Box<Problem> {
@@ -159,53 +163,77 @@ impl<'a> Read<'a> {
         })
     }
 
-    /// `None` while the tables lack what it waits for. `time` was taken before `shown`.
-    fn try_tables(&self, shown: &Shown, time: i64) -> Option<Reply> {
-        for least in &self.least {
-            let has = match least {
-                Least::Position(Position { log, partition, seq }) => shown.reached.has(log, *partition, *seq),
-                Least::Seq(seq) => Some(shown.reached.seq() >= *seq),
-            };
-            match has {
-                Some(has) => has.then_some(())?,
-                None => return Some(Err(Problem::invalid("`min_position` is a place in another log"))),
-            }
-        }
-        let (Shape { table, served, .. }, as_of) = (self.shape, self.as_of(shown, time));
-        let row = self.is_one.then(|| shown.rows(served.output, &self.prefix, &[]).next()).flatten();
-        let row: Option<Vec<_>> = row.map(|(_, row, _)| Unpack::new(row).collect());
-        if self.min_version > 0 && row.as_ref().is_none_or(|row| row[1] < Datum::Int(self.min_version)) {
-            return None;
-        }
+    fn is_reached(&self, reached: &Reached) -> Result<bool, Box<Problem>> {
+        let has = |least: &Least| match least {
+            Least::Position(Position { log, partition, seq }) => reached.has(log, *partition, *seq),
+            Least::Seq(seq) => Some(reached.seq >= *seq),
+        };
+        let has_all = self.least.iter().try_fold(true, |has_all, least| Some(has_all & has(least)?));
+        has_all.ok_or_else(|| Problem::invalid("`min_position` is a place in another log"))
+    }
+
+    fn verify_unbroken(&self, shown: &Shown, as_of: &AsOf) -> Result<(), Box<Problem>> {
         let has_break = |name: &&String| {
             shown.rows(Findings::Breaks as usize, &served::key([Datum::text(name)]), &[]).next().is_some()
         };
-        let refusal = match served.refuses_on_breaks_of.iter().find(has_break) {
-            Some(name) => Some(("break", format!("the reconciliation `{name}` has found a break in {}", table.name))),
-            None => {
-                (as_of.is_stale && served.refuses_when_stale).then(|| ("stale", format!("{} is stale", table.name)))
-            }
-        };
-        match refusal {
-            Some(("stale", _)) if self.falls_back => None,
-            Some((code, detail)) => Some(Err(self.problem(StatusCode::SERVICE_UNAVAILABLE, code, detail, &as_of))),
-            None if self.is_one => Some(self.one(row.as_deref(), &as_of)),
-            None => Some(Ok(http::json(
-                StatusCode::OK,
-                as_of.finish(self.shape.page(shown, &self.prefix, &self.page.0, self.page.1)),
-            ))),
+        self.shape.served.refuses_on_breaks_of.iter().find(has_break).map_or(Ok(()), |name| {
+            let detail = format!("the reconciliation `{name}` has found a break in {}", self.shape.table.name);
+            Err(self.problem(StatusCode::SERVICE_UNAVAILABLE, "break", detail, as_of))
+        })
+    }
+
+    /// Whether the row may be missing because its view has left it out.
+    fn has_failed(&self, shown: &Shown) -> bool {
+        let Shape { table, .. } = self.shape;
+        let types = table.key.iter().map(|&column| table.fields[column].data_type());
+        let (view, key) =
+            (served::key([Datum::text(&table.name)]), render::key(self.key.iter().map(Cell::get).zip(types)));
+        shown.rows(Findings::Errors as usize, &view, &[]).enumerate().any(|(index, (_, error, _))| {
+            index == SEARCHED_ERRORS
+                || Unpack::new(error).nth(2).and_then(Datum::as_bytes) == key.as_deref().map(str::as_bytes)
+        })
+    }
+
+    /// `None` while the tables lack what it waits for. `time` was taken before `shown`.
+    fn try_tables(&self, shown: &Shown, time: i64) -> Result<Option<Response>, Box<Problem>> {
+        let (Shape { table, served, .. }, as_of) = (self.shape, self.as_of(shown, time));
+        let row = self.is_one.then(|| shown.rows(served.output, &self.prefix, &[]).next()).flatten();
+        let row: Option<Vec<_>> = row.map(|(_, row, _)| Unpack::new(row).collect());
+        let lacks_version =
+            self.min_version > 0 && row.as_ref().is_none_or(|row| row[1] < Datum::Int(self.min_version));
+        let is_too_stale = as_of.is_stale && served.refuses_when_stale;
+        if !self.is_reached(&shown.reached)? || lacks_version || (is_too_stale && self.falls_back) {
+            return Ok(None);
         }
+        self.verify_unbroken(shown, &as_of)?;
+        if is_too_stale {
+            return Err(self.problem(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "stale",
+                format!("{} is stale", table.name),
+                &as_of,
+            ));
+        }
+        if self.is_one && row.is_none() && self.has_failed(shown) {
+            let detail = format!("{} cannot compute this row; see foldline_errors", table.name);
+            return Err(self.problem(StatusCode::INTERNAL_SERVER_ERROR, "uncomputable", detail, &as_of));
+        }
+        let page = || {
+            http::json(StatusCode::OK, as_of.finish(self.shape.page(shown, &self.prefix, &self.page.0, self.page.1)))
+        };
+        Ok(Some(if self.is_one { self.one(row.as_deref(), &as_of)? } else { page() }))
     }
 
     /// `None` if not even the log has what it waits for, or if it has a row that is not wanted from there.
-    async fn try_log(&self, (aggregate, id): (usize, String)) -> Result<Option<Reply>, Box<Problem>> {
-        let (state, id, as_of) = blocking(self.service, move |service| {
+    async fn try_log(&self, (aggregate, id): (usize, String)) -> Result<Option<Response>, Box<Problem>> {
+        let (state, id, ends, time) = blocking(self.service, move |service| {
             let (started, time) = (service.started()?, health::now());
             let logs = started.logs.as_ref().ok_or_else(|| misdirected("query"))?;
-            let seq = started.freshness.staleness(&Default::default()).map_or(0, |staleness| staleness.write_head_seq);
+            let ends =
+                started.freshness.ends().ok_or_else(|| Problem::unavailable("failed", "the log does not answer"))?;
             let state =
                 logs.with(logs.partition_of(&id), |log| Aggregates::new(&service.plan).load(log, aggregate, &id));
-            Ok((state.map_err(|error| log_failed(&error))?, id, AsOf { seq, time, is_stale: false }))
+            Ok((state.map_err(|error| log_failed(&error))?, id, ends, time))
         })
         .await?;
         if state.fault.is_some() && self.falls_back {
@@ -221,20 +249,21 @@ impl<'a> Read<'a> {
             .collect();
         let is_answer =
             state.fault.is_none() && state.version >= self.min_version && (self.falls_back || !state.exists);
-        Ok(is_answer.then(|| self.one(state.exists.then_some(&row[..]), &as_of)))
+        let as_of = AsOf { seq: ends.seq, time, is_stale: false };
+        (is_answer && self.is_reached(&ends)?).then(|| self.one(state.exists.then_some(&row[..]), &as_of)).transpose()
     }
 
     pub async fn answer(self) -> Reply {
         let (freshness, mut deadline) = (&self.service.started()?.freshness, None);
         let look = |tables: &served::Tables| {
             let time = freshness.current_at();
-            tables.read().and_then(|shown| self.try_tables(&shown, time))
+            tables.read().map_or(Ok(None), |shown| self.try_tables(&shown, time))
         };
         match &self.service.tables {
             Some(tables) => loop {
                 let changed = tables.changed.notified();
-                if let Some(reply) = look(tables) {
-                    return reply;
+                if let Some(response) = look(tables)? {
+                    return Ok(response);
                 }
                 if tokio::time::timeout_at(*deadline.get_or_insert_with(|| Instant::now() + self.wait), changed)
                     .await
@@ -243,21 +272,27 @@ impl<'a> Read<'a> {
                     break;
                 }
             },
-            None if self.falls_back => {}
+            None if self.falls_back && self.shape.served.refuses_on_breaks_of.is_empty() => {}
             None => return Err(misdirected("query")),
         }
+        let time = freshness.current_at();
+        let judge = |shown: &Shown| {
+            let as_of = self.as_of(shown, time);
+            self.verify_unbroken(shown, &as_of).map(|()| as_of)
+        };
+        let as_of =
+            self.service.tables.as_ref().and_then(|tables| tables.read().map(|shown| judge(&shown))).transpose()?;
         // The version that is waited for may be one that has deleted the row.
         let may_be_deleted = |(aggregate, _): &(usize, String)| {
             self.min_version > 0
                 && self.service.plan.aggregates[*aggregate].events.iter().any(|event| event.rule.delete.is_some())
         };
         if let Some(place) = self.in_log().filter(|place| self.falls_back || may_be_deleted(place))
-            && let Some(reply) = self.try_log(place).await?
+            && (as_of.is_some() || self.shape.served.refuses_on_breaks_of.is_empty())
+            && let Some(response) = self.try_log(place).await?
         {
-            return reply;
+            return Ok(response);
         }
-        let time = freshness.current_at();
-        let as_of = self.service.tables.as_ref().and_then(|tables| tables.read().map(|shown| self.as_of(&shown, time)));
         if as_of.is_none() && self.least.is_empty() && self.min_version == 0 {
             return Err(Problem::unavailable("starting", "the tables have not caught up with their sources yet"));
         }

@@ -21,11 +21,14 @@ pub struct TopicPosition {
     pub next: Vec<i64>,
     /// How many messages were read between the two. Empty for a place that has not been read up to.
     pub messages: Vec<u64>,
+    /// For a log in a table: the time of the last event read, by which one that has gone back and grown again shows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_time: Option<i64>,
 }
 
 impl TopicPosition {
     pub fn at_start(id: String, first: Vec<i64>) -> TopicPosition {
-        TopicPosition { id, next: first.clone(), messages: vec![0; first.len()], first }
+        TopicPosition { id, next: first.clone(), messages: vec![0; first.len()], first, last_time: None }
     }
 
     pub fn rewind(&mut self) {

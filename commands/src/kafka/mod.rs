@@ -36,7 +36,7 @@ pub struct Ownership {
 
 enum Role {
     Reader,
-    /// Since when.
+    /// Since when it has listened for the writer without a break.
     Standby(Instant),
     Writer {
         courier: Courier,
@@ -56,13 +56,15 @@ pub(crate) struct KafkaLog {
     index: Index,
     /// For audit rows where it is not the writer.
     plain: Option<Courier>,
+    claimed: Instant,
 }
 
 impl KafkaLog {
     pub fn open(topic: &Arc<Topic>, partition: usize, ownership: Option<&Ownership>) -> Result<KafkaLog, LogError> {
         let (url, index) = (ownership.map(|own| own.url.clone()).unwrap_or_default(), Index::open(topic, partition)?);
         let role = ownership.map_or(Role::Reader, |_| Role::Standby(Instant::now()));
-        let mut log = KafkaLog { topic: topic.clone(), partition, url, role, index, plain: None };
+        let mut log =
+            KafkaLog { topic: topic.clone(), partition, url, role, index, plain: None, claimed: Instant::now() };
         if let Some(ownership) = ownership {
             topic.writer(partition);
             if ownership.partitions.as_ref().is_none_or(|own| own.contains(&partition)) {
@@ -116,6 +118,12 @@ impl Log for KafkaLog {
     }
 
     fn claim(&mut self) -> Result<(), LogError> {
+        // What this process did not hear while it stood still is no silence of another's.
+        if let (true, Role::Standby(since)) =
+            (std::mem::replace(&mut self.claimed, Instant::now()).elapsed() > HEARTBEAT, &mut self.role)
+        {
+            *since = Instant::now();
+        }
         match &mut self.role {
             Role::Writer { announced, has_marker, committed, .. }
                 if announced.is_none_or(|time| time.elapsed() > HEARTBEAT) =>

@@ -23,7 +23,7 @@ use self::round::Round;
 use crate::Meters;
 use crate::aggregates::Aggregates;
 use crate::answer::{Position, Reason, Refusal};
-use crate::front::Job;
+use crate::front::{Job, TOO_LARGE};
 
 /// In places of the queue, of which a large body takes several.
 const GROUP_JOBS: usize = 1024;
@@ -37,6 +37,8 @@ const WARY_TURNS: u32 = 64;
 const IDLE: Duration = Duration::from_millis(200);
 /// Audit rows that wait in memory while the log is down.
 const UNWRITTEN_ROWS: usize = 100_000;
+/// The Nth of them keeps a request of an Nth of this many bytes, so that all keep at most twelve times as many.
+const UNWRITTEN_SHARE: usize = 16 << 20;
 
 pub(crate) struct Writer {
     plan: Arc<Plan>,
@@ -110,19 +112,23 @@ impl Writer {
             self.work(jobs);
         }
         self.work(Vec::new());
-        if !self.unwritten.is_empty() {
-            tracing::warn!(rows = self.unwritten.len(), "audit rows of commands that were not carried out are lost");
+        self.note_lost(self.unwritten.len());
+    }
+
+    fn note_lost(&self, rows: usize) {
+        if rows > 0 {
+            tracing::warn!(rows, "audit rows of commands that were not carried out are lost");
         }
     }
 
     fn work(&mut self, mut jobs: Vec<Job>) {
+        let had_outage = self.outage.is_some();
         if !self.mend() {
             return jobs
                 .into_iter()
                 .for_each(|job| self.give_up(job, Reason::Failed.because("the log cannot be written")));
         }
-        // What an outage has left over comes first.
-        if self.waiting.values().any(|own| own.1[0].failures > 0) {
+        if had_outage {
             jobs.splice(..0, self.waiting.drain().flat_map(|(_, (_, jobs))| jobs));
         }
         let claim = self.log.claim();
@@ -158,6 +164,12 @@ impl Writer {
         self.answer_refused(&mut round);
         let Err(error) = outcome else { return self.conclude(round, true) };
         self.patience.note_trouble(&self.subject(), &error);
+        // The log may be refusing an audit row, which must not come back for ever and take each group down with it.
+        if !error.may_pass() {
+            let before = round.group.audit.len();
+            round.group.audit.retain_mut(|row| row.request.take().is_some() | row.detail.take().is_some());
+            self.note_lost(before - round.group.audit.len());
+        }
         self.broken.fetch_add(1, Ordering::Relaxed);
         self.outage = Some((round, Instant::now()));
         self.mend();
@@ -181,7 +193,11 @@ impl Writer {
     fn give_up(&mut self, mut job: Job, refusal: Refusal) {
         let answer = Err(job.order.as_ref().err().cloned().unwrap_or(refusal));
         if self.unwritten.len() < UNWRITTEN_ROWS {
-            self.unwritten.push_back(job.audit_row(&self.plan, &answer, 0, log::now()));
+            let mut row = job.audit_row(&self.plan, &answer, 0, log::now());
+            if row.request.as_ref().is_some_and(|request| request.len() * self.unwritten.len() > UNWRITTEN_SHARE) {
+                row.request = Some(TOO_LARGE.into());
+            }
+            self.unwritten.push_back(row);
         }
         job.answer(answer, &self.meters);
     }
@@ -196,6 +212,8 @@ impl Writer {
                 self.patience.note_recovery(&self.subject());
                 self.broken.fetch_sub(1, Ordering::Relaxed);
                 self.conclude(round, has_committed);
+                // The log may have come back from a backup or a replica, without events that the states have.
+                self.cache = Cache::new(self.plan.service.cached_aggregates);
                 true
             }
             Err(error) => {

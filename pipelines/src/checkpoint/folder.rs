@@ -4,11 +4,14 @@
 //! manifests/N.json          creating it is the commit; only the last one counts
 //! parts/WRITER-TOKEN.bin    entries
 //! repairs/N.json            operators' decisions
+//! tables/NAMES/             the same, for a run that keeps just those tables
 //! ```
+
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use foldline_operators::saved::{self, KEY_GROUPS, Part};
-use foldline_plan::Plan;
+use foldline_plan::{Plan, TABLES_FOLDER};
 use foldline_stores::series::{RecordError, Series, checksum, token};
 use foldline_stores::{Patience, ReadAhead, Store, StoreError, block_on};
 use futures::FutureExt;
@@ -36,6 +39,18 @@ impl Folder {
             pipeline: plan.name.clone(),
             writer: 0,
         })
+    }
+
+    /// The folders of the runs that keep just some of the tables.
+    pub fn of_tables(&self) -> Result<Vec<Folder>, StoreError> {
+        let store = &self.manifests.store;
+        let files = block_on(store.list(TABLES_FOLDER))?;
+        let names: BTreeSet<_> = files.iter().filter_map(|file| file.path.split('/').nth(1)).collect();
+        let open = |name| {
+            let store = Store::open(&store.location(&format!("{TABLES_FOLDER}/{name}")), &Patience::default())?;
+            Ok(Folder { manifests: Series { store, ..self.manifests.clone() }, ..self.clone() })
+        };
+        names.into_iter().map(open).collect()
     }
 
     pub fn location(&self) -> String {

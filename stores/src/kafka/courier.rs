@@ -1,6 +1,6 @@
 //! A producer that sends a few messages at a time, and says what became of each.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldline_plan::kafka::Connection;
 use parking_lot::Mutex;
@@ -9,7 +9,7 @@ use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError as NativeError, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, Message as _};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext, PurgeConfig};
 
 use super::{Context, KafkaError, TIMEOUT, is_purge};
 
@@ -105,7 +105,12 @@ impl Courier {
                 break;
             }
         }
+        let started = Instant::now();
         while self.0.in_flight_count() > 0 {
+            // This takes all that are left at once, which their own timeouts would not.
+            if started.elapsed() > TIMEOUT + TIMEOUT / 5 {
+                self.0.purge(PurgeConfig::default().queue().inflight());
+            }
             std::thread::sleep(POLL);
             (0..8).for_each(|_| self.0.poll(Duration::ZERO));
         }

@@ -13,6 +13,9 @@ use super::sql::{number, text};
 use super::table::{event, select_events};
 use super::{Event, LogError, Stream, TableLog, as_time};
 
+/// Of the payloads that are read at once.
+const DUE_BYTES: usize = 16 << 20;
+
 #[derive(Debug, Serialize)]
 pub struct DeadLetter {
     pub seq: i64,
@@ -58,10 +61,13 @@ impl TableLog {
                 SELECT global_seq FROM {outbox} WHERE global_seq > $1 AND state IS NULL ORDER BY global_seq LIMIT $2)
               ORDER BY global_seq"
         );
-        let mut events = Vec::new();
-        self.sql
-            .run(query, &[after, limit as i64].map(Datum::Int), &mut |row| events.push(event(row, None)))
-            .map(|_| events)
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        self.sql.run(query, &[after, limit as i64].map(Datum::Int), &mut |row| {
+            if bytes < DUE_BYTES {
+                bytes += events.push_mut(event(row, None)).payload.len();
+            }
+        })?;
+        Ok(events)
     }
 
     /// Does what operators have asked for. Gives the streams that still have a dead letter, and whether rows became due.

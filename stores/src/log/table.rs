@@ -226,7 +226,7 @@ impl Log for TableLog {
     }
 
     fn recover(&mut self) -> Result<(), LogError> {
-        self.is_held = false;
+        (self.is_held, self.settled) = (false, 0);
         self.sql.reconnect()?;
         let message = format!("{} has been replaced by another log", self.name);
         if self.identify()? == self.id { Ok(()) } else { Err(LogError::Refused { message, hint: "start again" }) }

@@ -63,6 +63,11 @@ impl TableLog {
             .map(|_| first)
     }
 
+    /// Whether it still has the event that was read at `seq`. Another program may delete old events of its table.
+    pub fn continues(&mut self, seq: i64, time: i64) -> Result<bool, LogError> {
+        Ok(self.first_after(seq - 1)?.is_some_and(|first| first == (seq, time) || (first.0 > seq && !self.is_own)))
+    }
+
     /// For a place up to which the log has been read before.
     pub fn note_settled(&mut self, seq: i64) {
         self.settled = self.settled.max(seq);

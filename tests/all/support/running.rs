@@ -1,7 +1,6 @@
 //! The real program, left running.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::Read;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -9,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::project::{Project, Ran};
+use super::service::Api;
 
 /// Waits for something that must come. The limit only keeps a broken test from hanging.
 #[track_caller]
@@ -55,13 +55,14 @@ impl Running {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
-    /// The response's status and body, once it listens.
+    /// Once it listens.
+    pub fn address(&self) -> Option<String> {
+        Some(self.log().split_once("\"address\":\"")?.1.split_once('"')?.0.into())
+    }
+
+    /// The response's status and body.
     pub fn get(&self, path: &str) -> Option<(u16, String)> {
-        let address = self.log().split_once("\"address\":\"")?.1.split_once('"')?.0.to_string();
-        let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").ok()?;
-        stream.read_to_string(&mut response).ok()?;
-        Some((response.get(9..12)?.parse().ok()?, response.split_once("\r\n\r\n")?.1.into()))
+        Api(self.address()?).send("GET", path, "", "").map(|answer| (answer.status, answer.text))
     }
 
     #[track_caller]

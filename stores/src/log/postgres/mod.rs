@@ -39,8 +39,9 @@ const SEQUENCE: &str = "SELECT seqrelid::bigint, seqcache FROM pg_sequence WHERE
     JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum WHERE adrelid = to_regclass($1) AND attname = 'global_seq')";
 
 /// The transactions that may be adding events, and whether each is prepared, which gives it a new name.
+/// Where the table has no sequence of its own, any may be the one.
 const WRITERS: &str = "SELECT virtualtransaction, (pid IS NULL)::int FROM pg_locks WHERE mode = 'RowExclusiveLock'
-    AND relation::bigint IN (to_regclass($1)::bigint, $2)
+    AND (relation::bigint IN (to_regclass($1)::bigint, $2) OR ($2 = 0 AND relation IN (SELECT seqrelid FROM pg_sequence)))
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 pub(super) struct Postgres {
@@ -159,7 +160,7 @@ impl Sql for Postgres {
         // The session that is looked for may still be ending the first time.
         for _ in 0..2 {
             if fresh.wait(fresh.client.execute(END, &[&self.connection.name]))? == 0 {
-                (self.connection, self.awaited) = (fresh, None);
+                (self.connection, self.settled, self.awaited) = (fresh, 0, None);
                 self.statements.clear();
                 return Ok(());
             }
@@ -190,6 +191,10 @@ impl Sql for Postgres {
     }
 
     fn create(&mut self, definitions: &str) -> Result<(), LogError> {
+        if self.execute("SELECT 1 WHERE current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII')", &[])? == 0 {
+            let message = format!("the database of {:?} cannot store every text", self.place);
+            return Err(LogError::Refused { message, hint: "use one that was created with ENCODING 'UTF8'" });
+        }
         if let Some(schema) = self.place.schema.as_deref().map(quoted) {
             // Even with IF NOT EXISTS, creating needs a right that the schema's user may lack.
             let missing = self.execute("SELECT 1 WHERE to_regnamespace($1) IS NULL", &[Datum::text(&schema)])?;
