@@ -1,7 +1,6 @@
 //! `foldline audit`, and what the HTTP route shares with it.
 
 use std::path::Path;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -15,9 +14,9 @@ use foldline_stores::log::audit::{Filter, Page, Row};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::Outcome;
 use crate::arguments::Auditing;
 use crate::report::{count, printable, say};
+use crate::{CLEAN, Outcome};
 
 const PAGE_ROWS: usize = 8192;
 
@@ -120,5 +119,5 @@ pub fn run(Auditing { file, conditions, export: path, json }: Auditing) -> Outco
         None => pages
             .try_for_each(|page| page.map(|rows| rows.iter().map(if json { as_json } else { line }).for_each(say)))?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(CLEAN)
 }

@@ -1,7 +1,6 @@
 //! Generates orders with known faults, replays them, and checks that each fault was seen.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use foldline::generate::{self, Settings};
@@ -9,8 +8,8 @@ use foldline::{Plan, Run};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
 
-use crate::Outcome;
 use crate::report::{self, count, say};
+use crate::{CLEAN, Outcome};
 
 fn new_temporary_folder() -> std::io::Result<PathBuf> {
     let stamp = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
@@ -56,5 +55,5 @@ pub fn run(folder: Option<PathBuf>, orders: u64, workers: usize) -> Outcome {
         && counts.applied == planted.events
         && (summary.gaps, counts.rejected, summary.errors, summary.breaks) == (0, 0, 0, 1)
         && planted.first_break.as_deref() == Some(cell("key"));
-    if as_planted { Ok(ExitCode::SUCCESS) } else { Err("the replay did not find exactly what was planted".into()) }
+    if as_planted { Ok(CLEAN) } else { Err("the replay did not find exactly what was planted".into()) }
 }

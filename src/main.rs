@@ -14,7 +14,6 @@ mod serve;
 mod status;
 
 use std::path::Path;
-use std::process::ExitCode;
 
 use clap::Parser;
 use foldline::{Patience, Plan, Run, Summary, generate};
@@ -28,10 +27,13 @@ use crate::report::{note, say};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// The exit statuses.
+const CLEAN: u8 = 0;
+const FAILED: u8 = 1;
 /// Finished and published, with findings.
 const FINDINGS: u8 = 3;
 
-type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+type Outcome = Result<u8, Box<dyn std::error::Error>>;
 
 fn check(config: &Path) -> Outcome {
     let plan = Plan::load(config)?;
@@ -45,12 +47,12 @@ fn check(config: &Path) -> Outcome {
     let outbox = plan.service.outbox.iter().map(|outbox| &outbox.connection);
     sources.chain(sinks).chain(outbox).try_for_each(foldline_stores::kafka::check)?;
     say(report::checked(config, &plan));
-    Ok(ExitCode::SUCCESS)
+    Ok(CLEAN)
 }
 
 fn conclude(summary: &Summary, json: bool) -> Outcome {
     say(if json { serde_json::to_string(summary)? } else { report::replayed(summary) });
-    Ok(if summary.has_findings() { FINDINGS.into() } else { ExitCode::SUCCESS })
+    Ok(if summary.has_findings() { FINDINGS } else { CLEAN })
 }
 
 fn run(command: Command) -> Outcome {
@@ -79,14 +81,14 @@ fn run(command: Command) -> Outcome {
             } else {
                 report::archived(&archived)
             });
-            Ok(ExitCode::SUCCESS)
+            Ok(CLEAN)
         }
         Command::Status { file, json } => status::run(file.load()?, json),
         Command::Serve(serving) => serve::run(serving),
         Command::Load { settings, json } => {
             let report = generate::load::run(settings, std::env::var("FOLDLINE_TOKEN").ok().as_deref().map(str::trim))?;
             say(if json { serde_json::to_string(&report)? } else { report::loaded(&report) });
-            Ok(if report.errors + report.unexpected > 0 { FINDINGS.into() } else { ExitCode::SUCCESS })
+            Ok(if report.errors + report.unexpected > 0 { FINDINGS } else { CLEAN })
         }
         Command::Audit(auditing) => audit::run(auditing),
         Command::Outbox(relaying) => outbox::run(relaying),
@@ -95,21 +97,22 @@ fn run(command: Command) -> Outcome {
             let location = Location::parse(&dir, &std::env::current_dir()?)?;
             let planted = generate::orders(&settings, &location)?;
             say(if json { serde_json::to_string(&planted)? } else { report::generated(&planted, &location) });
-            Ok(ExitCode::SUCCESS)
+            Ok(CLEAN)
         }
     }
 }
 
-fn main() -> ExitCode {
+fn main() {
     // The other workers would wait for ever on one that has died. Nothing half-done is visible.
     std::panic::set_hook(Box::new(|panic| {
         if !foldline_model::guard::is_guarded() {
             note(format!("error: a fault in Foldline itself; please report it: {panic}"));
-            std::process::exit(1);
+            process::end(FAILED);
         }
     }));
-    run(Command::parse()).unwrap_or_else(|error| {
+    let status = run(Command::parse()).unwrap_or_else(|error| {
         note(format!("error: {error}"));
-        ExitCode::FAILURE
-    })
+        FAILED
+    });
+    process::end(status)
 }

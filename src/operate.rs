@@ -2,15 +2,14 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::process::ExitCode;
 
 use foldline::repairs::{Repair, Version};
 use foldline::{Inspection, Reject};
 use foldline_model::limits::RECORD_BYTES;
 
-use crate::Outcome;
 use crate::arguments::Operation;
 use crate::report::{count, note, printable, say};
+use crate::{CLEAN, Outcome};
 
 fn subject(reject: &Reject) -> String {
     let version = reject.version.map(|version| format!("version {version}"));
@@ -53,7 +52,7 @@ fn rejects(inspection: &Inspection, id: Option<String>, all: bool, raw: bool, js
             say(if json { serde_json::to_string(reject).unwrap_or_default() } else { line(reject) })
         }),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(CLEAN)
 }
 
 /// Without the byte-order mark and the last line break that an editor may add.
@@ -91,7 +90,7 @@ pub fn run(operation: Operation) -> Outcome {
             let rejects: Vec<_> = poison.map(|reject| reject.id).collect();
             if rejects.is_empty() {
                 say("There is no unresolved poison, so nothing was recorded".into());
-                return Ok(ExitCode::SUCCESS);
+                return Ok(CLEAN);
             }
             (Repair::Redrive { rejects }, reason)
         }
@@ -118,5 +117,5 @@ pub fn run(operation: Operation) -> Outcome {
     say(format!(
         "Recorded repair {number}{subjects}. A running pipeline applies it within seconds; otherwise the next replay or run does."
     ));
-    Ok(ExitCode::SUCCESS)
+    Ok(CLEAN)
 }

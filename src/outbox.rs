@@ -1,6 +1,5 @@
 //! `foldline outbox`.
 
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use foldline_commands::Logs;
@@ -8,7 +7,7 @@ use foldline_stores::log::outbox::{Backlog, DeadLetter, Verdict};
 
 use crate::arguments::Relaying;
 use crate::report::{count, printable, say};
-use crate::{FINDINGS, Outcome};
+use crate::{CLEAN, FINDINGS, Outcome};
 
 fn lines(backlog: &Backlog, letters: &[DeadLetter]) -> String {
     let age =
@@ -52,7 +51,7 @@ pub fn run(Relaying { file, replay, discard, from, json }: Relaying) -> Outcome 
         } else {
             lines(&backlog, &letters)
         });
-        return Ok(if letters.is_empty() { ExitCode::SUCCESS } else { FINDINGS.into() });
+        return Ok(if letters.is_empty() { CLEAN } else { FINDINGS });
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(CLEAN)
 }

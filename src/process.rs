@@ -33,7 +33,13 @@ pub fn stop_on_signal(patience: Patience) -> std::io::Result<()> {
             last_sound = if patience.troubles().is_empty() { Instant::now() } else { last_sound };
         }
         tracing::warn!("ending without a last commit; the next run reads on from the one before");
-        std::process::exit(1);
+        end(crate::FAILED);
     });
     Ok(())
+}
+
+/// Skips the exit handlers of C libraries, which would free what librdkafka's threads are still using.
+pub fn end(status: u8) -> ! {
+    drop(std::io::Write::flush(&mut std::io::stdout()));
+    signal_hook::low_level::exit(status.into())
 }

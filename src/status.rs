@@ -1,6 +1,5 @@
 //! `foldline status`.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use foldline::health::{self, Status};
@@ -8,7 +7,7 @@ use foldline::{Inspection, Plan};
 use indicatif::HumanDuration;
 
 use crate::report::{count, outcomes, printable, say};
-use crate::{FINDINGS, Outcome};
+use crate::{CLEAN, FINDINGS, Outcome};
 
 /// How many gaps are named.
 const GAPS: usize = 10;
@@ -92,5 +91,5 @@ pub fn run(plan: Plan, json: bool) -> Outcome {
         + findings.unresolved_rejects
         + findings.errors
         + findings.breaks.iter().map(|breaks| breaks.alarms).sum::<u64>();
-    Ok(if status.ready && alarms == 0 { ExitCode::SUCCESS } else { FINDINGS.into() })
+    Ok(if status.ready && alarms == 0 { CLEAN } else { FINDINGS })
 }

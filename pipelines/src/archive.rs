@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int32Array, Int64Array, RecordBatch, StringArray};
@@ -18,6 +18,7 @@ use foldline_stores::archive::{self, Archive, ArchiveFile, Commit, OffsetRange, 
 use foldline_stores::position::{Mark, Offsets};
 use foldline_stores::series::{checksum, token};
 use foldline_stores::{Patience, Store, block_on, parquet_writer};
+use parking_lot::Mutex;
 use parquet::arrow::ArrowWriter;
 use parquet::errors::ParquetError;
 use serde::Serialize;
@@ -248,10 +249,10 @@ fn archive_source(
     archiver.watch = source.watch();
     let (watch, archiver, failure) = (source.watch(), Mutex::new(archiver), Mutex::new(None));
     let with_archiver = |work: &mut dyn FnMut(&mut Archiver) -> Result<(), Error>| {
-        let Err(error) = work(&mut archiver.lock().unwrap_or_else(PoisonError::into_inner)) else {
+        let Err(error) = work(&mut archiver.lock()) else {
             return Continue(());
         };
-        failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        failure.lock().get_or_insert(error);
         patience.stop();
         Break(())
     };
@@ -273,9 +274,9 @@ fn archive_source(
     });
     // What has been read is sound, whatever stopped the reading.
     let _ = with_archiver(&mut Archiver::commit);
-    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)?;
+    failure.into_inner().map_or(Ok(()), Err)?;
     outcome?;
-    Ok(archiver.into_inner().unwrap_or_else(PoisonError::into_inner).done)
+    Ok(archiver.into_inner().done)
 }
 
 /// Archives every source that names an archive: to its present end or, with endless patience, until that is told to stop.

@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::mpsc::Sender;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use foldline_model::Row;
@@ -14,6 +13,7 @@ use foldline_operators::Tick;
 use foldline_operators::decode::Pass;
 use foldline_operators::order::Order;
 use foldline_sources::Chunk;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use timely::scheduling::SyncActivator;
 
 use crate::Error;
@@ -85,7 +85,7 @@ impl Feed {
     }
 
     fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        self.queue.lock()
     }
 
     fn wake(queue: MutexGuard<Queue>) {
@@ -101,8 +101,8 @@ impl Feed {
     }
 
     pub(crate) fn add(&self, work: Work) -> ControlFlow<()> {
-        let queue = self.has_room.wait_while(self.lock(), |queue| queue.jobs.len() >= self.workers && !queue.is_closed);
-        let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self.lock();
+        self.has_room.wait_while(&mut queue, |queue| queue.jobs.len() >= self.workers && !queue.is_closed);
         if queue.is_closed {
             return ControlFlow::Break(());
         }

@@ -3,11 +3,12 @@
 //! They take turns at the intake. A reader keeps its turn from one mark to the next.
 
 use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::Scope;
 use std::time::Duration;
 
 use foldline_sources::{Connector, Piece, Watch};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::Error;
 use crate::feed::Feed;
@@ -64,7 +65,7 @@ pub(crate) fn follow<'a>(
     tracing::info!(deliveries = health.status().counts.deliveries, "caught up, and following");
 
     let intake = Mutex::new(intake);
-    let turn = || intake.lock().unwrap_or_else(PoisonError::into_inner);
+    let turn = || intake.lock();
     let fail = |outcome: Result<(), Error>| outcome.unwrap_or_else(|error| feed.close(Some(error)));
     std::thread::scope(|scope| {
         for (reader, connector) in connectors.iter_mut().enumerate() {
@@ -111,5 +112,5 @@ pub(crate) fn follow<'a>(
             beat = BEATS[usize::from(!intake.has_news)];
         }
     });
-    intake.into_inner().unwrap_or_else(PoisonError::into_inner)
+    intake.into_inner()
 }

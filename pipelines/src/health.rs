@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use foldline_operators::Tick;
@@ -10,6 +9,7 @@ use foldline_operators::counts::Counts;
 use foldline_stores::Patience;
 use foldline_stores::position::{Offsets, distance};
 use hdrhistogram::Histogram;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 /// The upper bounds of the buckets of a [`Distribution`], in milliseconds.
@@ -156,7 +156,7 @@ impl Health {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     pub fn status(&self) -> Status {

@@ -8,7 +8,6 @@ mod reads;
 mod routes;
 mod rows;
 
-use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -25,7 +24,7 @@ use self::access::Access;
 use self::projection::Projection;
 use self::routes::Routes;
 use crate::arguments::{Role, Serving};
-use crate::{Outcome, http, process};
+use crate::{CLEAN, Outcome, http, process};
 
 /// How often the logs are asked for their ends, and the outbox and the checkpoints for their state.
 const SAMPLE: Duration = Duration::from_millis(200);
@@ -195,5 +194,5 @@ pub fn run(serving: Serving) -> Outcome {
     });
     // The last answers are still on their way out.
     std::thread::sleep(Duration::from_millis(50));
-    Ok(outcome.map(|_| ExitCode::SUCCESS)?)
+    Ok(outcome.map(|_| CLEAN)?)
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// For a run that will end, and for one that has been told to stop.
 const ATTEMPTS: u32 = 3;
@@ -37,7 +39,7 @@ impl Patience {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.0.lock()
     }
 
     pub fn is_endless(&self) -> bool {
@@ -56,8 +58,9 @@ impl Patience {
 
     /// Returns false, and early, if the run is told to stop.
     pub fn sleep(&self, time: Duration) -> bool {
-        let woken = self.0.1.wait_timeout_while(self.lock(), time, |state| !state.is_stopping);
-        !woken.unwrap_or_else(PoisonError::into_inner).0.is_stopping
+        let mut state = self.lock();
+        self.0.1.wait_while_for(&mut state, |state| !state.is_stopping, time);
+        !state.is_stopping
     }
 
     pub fn troubles(&self) -> Vec<Trouble> {

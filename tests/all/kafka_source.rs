@@ -1,7 +1,5 @@
 //! The `kafka` source against a real broker. Run them with `scripts/services cargo test --release -- --ignored`.
 
-use std::process::Command;
-
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
@@ -10,7 +8,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use crate::repairs::with_wrong_upcaster;
 use crate::support::assert_has;
 use crate::support::bucket::{Bucket, setting};
-use crate::support::kafka::{TIMEOUT, Topic};
+use crate::support::kafka::{Broker, TIMEOUT, Topic};
 use crate::support::project::{Project, Ran, added};
 
 #[test]
@@ -248,27 +246,8 @@ fn a_wrong_topic_or_envelope_is_named() {
 #[test]
 #[ignore = "needs Kafka"]
 fn an_outage_of_the_brokers_is_waited_out() {
-    struct Broker(Project);
-    impl Broker {
-        fn tell(&self, what: &str) {
-            assert!(
-                Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka"))
-                    .arg(what)
-                    .arg(self.0.path(""))
-                    .status()
-                    .unwrap()
-                    .success()
-            );
-        }
-    }
-    impl Drop for Broker {
-        fn drop(&mut self) {
-            self.tell("kill");
-        }
-    }
-    let broker = Broker(Project::empty());
-    broker.tell("start");
-    let topic = Topic::at(broker.0.read("env").lines().next().unwrap().split_once('=').unwrap().1, 1);
+    let broker = Broker::start();
+    let topic = Topic::at(&broker.address(), 1);
     let sink = format!(
         "sinks.out = {{ type = 'kafka', brokers = '{}', tables = ['wallet'], topic = '{}.out' }}\n",
         topic.brokers, topic.name

@@ -9,10 +9,10 @@ use foldline_stores::log::{Event, LogError};
 use rdkafka::Message;
 use serde_json::{Value, json};
 
-use crate::support::kafka::Topic;
+use crate::support::kafka::{Broker, Topic};
 use crate::support::project::Project;
 use crate::support::running::eventually;
-use crate::support::service::{BANK, Kind};
+use crate::support::service::{BANK, Kind, with_log};
 use crate::support::{assert_has, sorted};
 
 fn with_outbox(kind: Kind, brokers: &str, topic: &str) -> String {
@@ -147,4 +147,30 @@ fn a_dead_letter_holds_its_own_aggregate_alone_until_an_operator_decides() {
         until_backlog(&project, [0, 0, 0]);
         assert_eq!(first_seen(&roomy), ["a2", "a3"]);
     }
+}
+
+#[test]
+#[ignore = "needs Kafka"]
+fn an_outage_of_the_brokers_is_no_poison_and_doubles_no_command() {
+    let broker = Broker::start();
+    let topic = Topic::at(&broker.address(), 1);
+    let relayed = Project::new(&with_outbox(Kind::Embedded, &topic.brokers, &topic.name));
+    let direct = Project::new(&with_log(BANK, &format!("brokers = '{}'\ntopic = 'log'", topic.brokers)));
+    let ((mut relay, api), (_writer, on_kafka)) = (relayed.serve(&[]), direct.serve(&[]));
+    [&api, &on_kafka].iter().for_each(|api| drop(api.move_by("a", 1).is(200)));
+    until_backlog(&relayed, [0, 0, 0]);
+
+    broker.tell("kill");
+    ["a", "b", "a"].iter().for_each(|account| drop(api.move_by(account, 1).is(200)));
+    let keyed = || on_kafka.post("/accounts/a/moves", json!({ "amount": 1, "idempotency_key": "k" }));
+    assert!([503, 504].contains(&keyed().status));
+    relay.until("the trouble", |status| status["troubles"].to_string().contains("the outbox"));
+    until_backlog(&relayed, [3, 0, 0]);
+    eventually("ill health", || (on_kafka.get("/health").status == 503).then_some(()));
+
+    broker.tell("start");
+    until_backlog(&relayed, [0, 0, 0]);
+    assert_eq!(first_seen(&topic), ["a1", "a2", "b1", "a3"]);
+    assert_eq!(eventually("a receipt", || Some(keyed()).filter(|answer| answer.status == 200)).is(200)["version"], 2);
+    assert_eq!(on_kafka.account("a", 2)["moves"], 2);
 }

@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Child;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
@@ -131,6 +131,7 @@ fn what_cannot_be_read_or_written_safely_is_refused_without_the_password() {
 const SOUND: u8 = 0;
 const LOSE_ANSWER: u8 = 1;
 const DELAY_COMMIT: u8 = 2;
+const FALL_SILENT: u8 = 3;
 
 /// Stands in front of the test's PostgreSQL, and does to the next COMMIT what `fault` says.
 fn proxy(fault: Arc<AtomicU8>) -> String {
@@ -141,7 +142,14 @@ fn proxy(fault: Arc<AtomicU8>) -> String {
         let (mut server, mut buffer) = (TcpStream::connect(server)?, vec![0; 1 << 16]);
         [&client, &server].into_iter().try_for_each(|stream| stream.set_nodelay(true))?;
         let (mut from, mut to) = (server.try_clone()?, client.try_clone()?);
-        std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+        let silence = Arc::new(Mutex::new(()));
+        let (mut held, shared) = (None, silence.clone());
+        std::thread::spawn(move || {
+            let mut buffer = vec![0; 1 << 16];
+            while let Ok(count @ 1..) = from.read(&mut buffer)
+                && shared.lock().is_ok_and(|_| to.write_all(&buffer[..count]).is_ok())
+            {}
+        });
         while let count @ 1.. = client.read(&mut buffer)? {
             let fault =
                 if buffer[..count].ends_with(b"COMMIT\0") { fault.swap(SOUND, Ordering::SeqCst) } else { SOUND };
@@ -149,6 +157,7 @@ fn proxy(fault: Arc<AtomicU8>) -> String {
                 client.shutdown(Shutdown::Both)?;
                 std::thread::sleep(std::time::Duration::from_millis(500));
             }
+            held = held.or_else(|| (fault == FALL_SILENT).then(|| silence.lock()));
             (fault == LOSE_ANSWER).then(|| client.shutdown(Shutdown::Write));
             server.write_all(&buffer[..count])?;
         }
@@ -188,4 +197,19 @@ fn a_commit_whose_answer_is_lost_or_that_arrives_late_counts_once() {
         let output = psql().args(["-c", &statement.replace("{}", &schema)]).output().unwrap();
         assert_has(&String::from_utf8_lossy(&output.stderr), &["append-only"]);
     }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_timeout_after_success_is_unknown_until_the_key_is_sent_again() {
+    let fault = Arc::new(AtomicU8::new(SOUND));
+    let project =
+        Project::new(&with_log(BANK, &format!("url = '{}'\nschema = '{}'", proxy(fault.clone()), new_name())));
+    let (_running, api) = project.serve(&[]);
+    let keyed = || api.post("/accounts/a/moves", json!({ "amount": 1, "idempotency_key": "k" }));
+    fault.store(FALL_SILENT, Ordering::SeqCst);
+    keyed().fails(504, "unknown");
+    assert_eq!(api.account("a", 1)["moves"], 1);
+    let again = eventually("the receipt", || Some(keyed()).filter(|answer| answer.status == 200));
+    assert_eq!((again.is(200)["version"].clone(), again.header("idempotent-replayed")), (json!(1), Some("true")));
 }

@@ -1,13 +1,14 @@
 //! Asks the brokers about a source's topics while another thread reads them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use foldline_plan::kafka::Topics;
 use foldline_stores::Patience;
 use foldline_stores::kafka::{Client, KafkaError};
 use foldline_stores::position::{Offsets, TopicPosition};
+use parking_lot::Mutex;
 
 use crate::{SourceError, Watch};
 
@@ -58,7 +59,7 @@ impl KafkaWatch {
 
     /// Notes the topics and partitions that the reader knows.
     pub fn expect(&self, at: &Offsets) {
-        self.expected.lock().unwrap_or_else(PoisonError::into_inner).clone_from(at);
+        self.expected.lock().clone_from(at);
     }
 }
 
@@ -71,7 +72,7 @@ impl Watch for KafkaWatch {
 
     fn ends(&self) -> Option<Offsets> {
         let extent = self.client.extent(&self.topics, TIMEOUT);
-        let expected = self.expected.lock().unwrap_or_else(PoisonError::into_inner);
+        let expected = self.expected.lock();
         let is_expected = |(topic, now): (&String, &TopicPosition)| {
             expected.get(topic).is_some_and(|at| at.id == now.id && at.next.len() == now.next.len())
         };
@@ -89,7 +90,7 @@ impl Watch for KafkaWatch {
     }
 
     fn acknowledge(&self, offsets: &Offsets) {
-        let mut acknowledged = self.acknowledged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut acknowledged = self.acknowledged.lock();
         let mut offsets = offsets.clone();
         offsets.retain(|topic, _| self.topics.contains(topic));
         if *acknowledged == offsets {

@@ -79,7 +79,9 @@ impl Load {
     }
 
     fn host(&self, step: &Step) -> &str {
-        &self.settings.hosts[step.number as usize % self.settings.hosts.len()]
+        // An order's next command goes to the next host, whatever the number of orders.
+        let (orders, hosts) = (u64::from(self.settings.orders), &self.settings.hosts);
+        &hosts[(step.number / orders + step.number % orders) as usize % hosts.len()]
     }
 
     /// Counts what is not a success, and gives what is.

@@ -5,11 +5,12 @@ mod iam;
 mod native;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foldline_model::render::excerpt;
 use foldline_plan::kafka::Connection;
+use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
@@ -104,16 +105,16 @@ impl Context {
 
     pub fn note_success(&self) {
         self.has_connected.store(true, Ordering::Relaxed);
-        self.last_error.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.last_error.lock().take();
     }
 
     fn is_failing(&self) -> bool {
-        self.last_error.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+        self.last_error.lock().is_some()
     }
 
     /// Credentials that have never worked are a mistake, not an outage.
     fn is_refused(&self) -> bool {
-        let last = self.last_error.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = self.last_error.lock();
         !self.has_connected.load(Ordering::Relaxed) && last.as_ref().is_some_and(|last| last.1)
     }
 
@@ -142,8 +143,7 @@ impl Context {
                         | UnsupportedFeature
                 )
             });
-        let (may_pass, last) =
-            (!is_final && !self.is_refused(), self.last_error.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        let (may_pass, last) = (!is_final && !self.is_refused(), self.last_error.lock().clone());
         let cause = match error {
             NativeError::ClientConfig(_, _, name, _) => format!("the property `{name}` is wrong"),
             _ if code == Some(MessageSizeTooLarge) => {
@@ -171,7 +171,7 @@ impl ClientContext for Context {
         let code = error.rdkafka_error_code();
         if code != Some(RDKafkaErrorCode::AllBrokersDown) {
             let is_refusal = matches!(code, Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL));
-            *self.last_error.lock().unwrap_or_else(PoisonError::into_inner) = Some((reason.into(), is_refusal));
+            *self.last_error.lock() = Some((reason.into(), is_refusal));
         }
     }
 
@@ -187,7 +187,7 @@ impl ProducerContext for Context {
 
     fn delivery(&self, outcome: &DeliveryResult, (): ()) {
         if let Err((error, message)) = outcome {
-            let mut undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut undelivered = self.undelivered.lock();
             // A failed message purges the others of its transaction, and they may be reported before it is.
             if undelivered.as_ref().is_none_or(|(first, _)| is_purge(first) && !is_purge(error)) {
                 let key = excerpt(message.key().unwrap_or_default());
@@ -202,7 +202,7 @@ pub fn explain(producer: &impl Producer<Context>, action: String, error: &Native
     // The report may still be on its way.
     drop(producer.flush(Duration::from_secs(1)));
     let context = producer.context();
-    let undelivered = context.undelivered.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let undelivered = context.undelivered.lock().take();
     let (error, action) = undelivered.unwrap_or((error.clone(), action));
     context.failed(action, &error)
 }

@@ -13,10 +13,36 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use super::bucket::setting;
-use super::project::WALLETS;
+use super::project::{Project, WALLETS};
 use super::running::eventually;
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A broker of a test's own, which it may kill.
+pub struct Broker(Project);
+
+impl Broker {
+    pub fn start() -> Broker {
+        let broker = Broker(Project::empty());
+        broker.tell("start");
+        broker
+    }
+
+    pub fn tell(&self, what: &str) {
+        let mut script = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka"));
+        assert!(script.arg(what).arg(self.0.path("")).status().unwrap().success());
+    }
+
+    pub fn address(&self) -> String {
+        self.0.read("env").lines().next().unwrap().split_once('=').unwrap().1.into()
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.tell("kill");
+    }
+}
 
 pub struct Topic {
     pub brokers: String,
