@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 
 use foldline_plan::log::Outbox;
 use foldline_stores::Patience;
-use foldline_stores::kafka::{Client, Courier, Letter};
-use foldline_stores::log::{Event, Log, LogError, TableLog, tail};
+use foldline_stores::kafka::{Client, Courier, KafkaError, Letter};
+use foldline_stores::log::outbox::DUE_BYTES;
+use foldline_stores::log::{Event, Log, LogError, Stream, TableLog, tail};
 use foldline_stores::series::token;
-use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::Meters;
 
+/// A round reads as many rows as would have fitted the last one, and few if that tells nothing.
 const ROUND_EVENTS: usize = 2048;
+const FEWEST_EVENTS: usize = 64;
 const POLL: Duration = Duration::from_millis(20);
 /// Events that come within this time of a round wait for the next.
 const LINGER: Duration = Duration::from_millis(10);
@@ -68,23 +70,12 @@ impl Publisher for KafkaPublisher {
             letters.push(Letter { topic: &self.outbox.topic, partition: None, key: &event.stream.id, value });
         }
         let courier = self.courier.take().map_or_else(|| self.connect(), Ok).map_err(Setback::Outage)?;
-        let errors: Vec<_> = courier.deliver(&letters).into_iter().filter_map(Result::err).collect();
-        let is_refusal = |code| {
-            matches!(
-                code,
-                Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidMessageSize | Code::InvalidRecord
-            )
-        };
-        match (errors.iter().find(|error| error.rdkafka_error_code().is_some_and(is_refusal)), errors.first()) {
-            (Some(error), _) => Err(Setback::Refused(error.to_string())),
-            (_, Some(error)) => {
-                Err(Setback::Outage(courier.failed(&format!("write to `{}`", self.outbox.topic), error).into()))
-            }
-            _ => {
-                self.courier = Some(courier);
-                Ok(())
-            }
+        match courier.deliver(&letters) {
+            Ok(_) => self.courier = Some(courier),
+            Err(KafkaError::Unsendable(error)) => return Err(Setback::Refused(error.to_string())),
+            Err(error) => return Err(Setback::Outage(error.into())),
         }
+        Ok(())
     }
 }
 
@@ -97,6 +88,7 @@ pub struct Relay<P> {
     lease: (String, Instant),
     /// No row up to this number is due, as of this time.
     done: (i64, Instant),
+    limit: usize,
     meters: Meters,
     patience: Patience,
 }
@@ -112,7 +104,17 @@ struct Round {
 impl<P: Publisher> Relay<P> {
     pub fn new(log: TableLog, publisher: P, outbox: &Outbox, meters: &Meters, patience: &Patience) -> Relay<P> {
         let (now, outbox, meters, patience) = (Instant::now(), outbox.clone(), meters.clone(), patience.clone());
-        Relay { log, publisher, outbox, token: token(), lease: (String::new(), now), done: (0, now), meters, patience }
+        Relay {
+            log,
+            publisher,
+            outbox,
+            token: token(),
+            lease: (String::new(), now),
+            done: (0, now),
+            limit: FEWEST_EVENTS,
+            meters,
+            patience,
+        }
     }
 
     /// Takes or renews the lease if it can. Its holder changes it often, so no two clocks are compared.
@@ -138,12 +140,7 @@ impl<P: Publisher> Relay<P> {
     }
 
     /// Splits a batch that is refused, down to the events that are.
-    fn publish(
-        &mut self,
-        events: &[&Event],
-        round: &mut Round,
-        blocked: &mut HashSet<foldline_stores::log::Stream>,
-    ) -> Result<(), LogError> {
+    fn publish(&mut self, events: &[&Event], round: &mut Round, blocked: &mut HashSet<Stream>) -> Result<(), LogError> {
         let (held, events): (Vec<&Event>, Vec<_>) = events.iter().partition(|event| blocked.contains(&event.stream));
         round.held.extend(held.iter().map(|event| event.seq));
         for attempt in 1.. {
@@ -200,7 +197,8 @@ impl<P: Publisher> Relay<P> {
         if has_released || self.done.1.elapsed().as_secs() > 0 {
             (after, self.done.1) = (0, Instant::now());
         }
-        let (mut events, mut round) = (self.log.due(after, ROUND_EVENTS)?, Round::default());
+        let (mut events, mut round) =
+            (self.log.due(after, std::mem::replace(&mut self.limit, FEWEST_EVENTS))?, Round::default());
         // Readers have no use for these, and could try out the values of a sensitive field against them.
         events
             .iter_mut()
@@ -209,9 +207,11 @@ impl<P: Publisher> Relay<P> {
             self.done.0 = after;
             return Ok(0);
         };
+        let bytes = events.iter().map(|event| event.payload.len() + 1).sum::<usize>();
+        self.limit = (DUE_BYTES * events.len() / bytes).clamp(FEWEST_EVENTS, ROUND_EVENTS);
         let outcome = self.publish(&events.iter().collect::<Vec<_>>(), &mut round, &mut blocked);
         self.meters.published.inc_by(round.published.len() as u64);
-        self.log.note_round(&round.published, &round.held, &round.dead)?;
+        self.log.note_round(&self.lease.0, &round.published, &round.held, &round.dead)?;
         outcome?;
         self.done.0 = last.seq;
         Ok(events.len())
@@ -225,7 +225,7 @@ impl<P: Publisher> Relay<P> {
                 Ok(count) => {
                     failures = 0;
                     self.patience.note_recovery(SUBJECT);
-                    if count < ROUND_EVENTS && self.patience.sleep(LINGER) {
+                    if count < FEWEST_EVENTS && self.patience.sleep(LINGER) {
                         tail::listen(&mut heard, POLL);
                     }
                 }

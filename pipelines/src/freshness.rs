@@ -4,8 +4,8 @@
 //! so their age also grows while a log cannot be asked.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use foldline_plan::Plan;
 use foldline_plan::source::Medium;
@@ -66,6 +66,12 @@ impl Reached {
     }
 }
 
+/// The number of the last manifest in the plan's own checkpoints, and how many deliveries it has.
+pub fn last_commit(plan: &Plan) -> Option<(u64, u64)> {
+    let (number, manifest) = Folder::open(plan, &Patience::default()).ok()?.latest().ok()??;
+    Some((number, manifest.counts.deliveries))
+}
+
 #[derive(Debug, Serialize)]
 pub struct Staleness {
     pub write_head_seq: i64,
@@ -74,22 +80,37 @@ pub struct Staleness {
     pub lag_ms: i64,
 }
 
+/// Each with the name of its source.
+type Watches = Vec<(String, Arc<dyn Watch>)>;
+
 pub struct Freshness {
     plan: Arc<Plan>,
-    watches: Vec<(String, Arc<dyn Watch>)>,
+    /// Of the logs that a `seq` counts.
+    watches: Watches,
+    /// Of the other logs, once they have answered. Commands do not wait for that.
+    others: OnceLock<Watches>,
     /// Those that have not been reached.
     samples: Mutex<VecDeque<(i64, Reached)>>,
     current_at: AtomicI64,
 }
 
+fn watches(plan: &Plan, counted: bool, patience: &Patience) -> Result<Watches, Error> {
+    let mut watches = Vec::new();
+    for source in plan
+        .sources
+        .iter()
+        .filter(|own| !matches!(own.medium, Medium::Files(_)) && is_counted(plan, &own.name) == counted)
+    {
+        let connector = foldline_sources::connect(&plan.name, source, &Position::default(), false, patience)?;
+        watches.extend(connector.watch().map(|watch| (source.name.clone(), watch)));
+    }
+    Ok(watches)
+}
+
 impl Freshness {
     pub fn connect(plan: &Arc<Plan>, patience: &Patience) -> Result<Freshness, Error> {
-        let (started, mut watches) = (now(), Vec::new());
-        for source in plan.sources.iter().filter(|source| !matches!(source.medium, Medium::Files(_))) {
-            let connector = foldline_sources::connect(&plan.name, source, &Position::default(), false, patience)?;
-            watches.extend(connector.watch().map(|watch| (source.name.clone(), watch)));
-        }
-        Ok(Freshness { plan: plan.clone(), watches, samples: Mutex::default(), current_at: started.into() })
+        let (current_at, watches) = (now().into(), watches(plan, true, patience)?);
+        Ok(Freshness { plan: plan.clone(), watches, others: OnceLock::new(), samples: Mutex::default(), current_at })
     }
 
     fn ask<'a>(&self, watches: impl Iterator<Item = &'a (String, Arc<dyn Watch>)>) -> Option<Reached> {
@@ -97,18 +118,17 @@ impl Freshness {
         ends.map(|ends| Reached::of(&self.plan, ends))
     }
 
-    fn counted(&self) -> impl Iterator<Item = &(String, Arc<dyn Watch>)> {
-        self.watches.iter().filter(|(source, _)| is_counted(&self.plan, source))
-    }
-
     /// Of the logs that a `seq` counts. `None` if one does not answer.
     pub fn ends(&self) -> Option<Reached> {
-        self.ask(self.counted())
+        self.ask(self.watches.iter())
     }
 
     /// Asks the logs for their ends.
     pub fn sample(&self) {
-        let (time, Some(ends)) = (now(), self.ask(self.watches.iter())) else { return };
+        let connect =
+            || watches(&self.plan, false, &Patience::default()).ok().map(|own| self.others.get_or_init(|| own));
+        let Some(others) = self.others.get().or_else(connect) else { return };
+        let (time, Some(ends)) = (now(), self.ask(self.watches.iter().chain(others))) else { return };
         let mut samples = self.samples.lock();
         samples.truncate(SAMPLES);
         samples.push_back((time, ends));
@@ -132,7 +152,7 @@ impl Freshness {
         let unread = |(name, watch): &(String, Arc<dyn Watch>)| {
             watch.time_after(reached.logs.get(name).unwrap_or(&Offsets::new()))
         };
-        let since = (lag_events > 0).then(|| self.counted().filter_map(unread).min().unwrap_or(self.current_at()));
+        let since = (lag_events > 0).then(|| self.watches.iter().filter_map(unread).min().unwrap_or(self.current_at()));
         let lag_ms = since.map_or(0, |since| (now() - since).max(0));
         Some(Staleness { write_head_seq: ends.seq, projection_seq: reached.seq, lag_events, lag_ms })
     }

@@ -97,7 +97,7 @@ impl Service {
                 && let Some(reached) = self.reached()
             {
                 freshness.note(&reached);
-                self.projection.iter().for_each(|projection| projection.watch_successor(&self.plan, &reached));
+                self.projection.iter().for_each(|projection| projection.watch_successor(&self.plan));
             }
             self.patience.sleep(pause);
         }

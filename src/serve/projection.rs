@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use foldline::health::{Health, Status};
 use foldline::{Error, Plan, Run};
-use foldline_pipelines::freshness::Reached;
+use foldline_pipelines::freshness::last_commit;
 use parking_lot::Mutex;
 
 use super::Service;
@@ -14,14 +14,14 @@ use super::Service;
 const SUBJECT: &str = "the projection";
 /// A projector can merge away the files of a checkpoint that another process is reading.
 const FIRST_ATTEMPTS: u32 = 4;
-const SILENCE: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Projection {
     run: Mutex<Option<Arc<Health>>>,
     had_caught_up: AtomicBool,
-    /// While it has left the checkpoints to a later projector: where those are, and since when they have been behind.
-    fenced: Mutex<Option<(i64, Instant)>>,
+    /// While it has left the checkpoints to a later projector: their last manifest, and since when it has been behind.
+    fenced: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Projection {
@@ -43,14 +43,14 @@ impl Projection {
     }
 
     /// Ends a run that has been fenced, for one that commits again, if the projector that fenced it seems to be gone.
-    pub fn watch_successor(&self, plan: &Plan, shown: &Reached) {
+    pub fn watch_successor(&self, plan: &Plan) {
         let mut fenced = self.fenced.lock();
-        let Some((seq, since)) = &mut *fenced else { return };
-        match Reached::committed(plan) {
-            Ok(committed) if committed.seq == *seq && *seq < shown.seq => {}
-            other => (*seq, *since) = (other.map_or(*seq, |committed| committed.seq), Instant::now()),
+        let Some((manifest, since)) = &mut *fenced else { return };
+        match last_commit(plan).zip(self.status()) {
+            Some(((number, deliveries), own)) if number == *manifest && deliveries < own.counts.deliveries => {}
+            other => (*manifest, *since) = (other.map_or(0, |(last, _)| last.0), Instant::now()),
         }
-        if since.elapsed() > SILENCE + 2 * plan.commit_interval.unwrap_or(SILENCE) {
+        if since.elapsed() > SILENCE + 2 * plan.commit_interval.unwrap_or_default() {
             tracing::warn!("no other process commits; taking the checkpoints back");
             *fenced = None;
             self.stop();

@@ -193,8 +193,7 @@ impl Log for KafkaLog {
             _ if letters.is_empty() => Vec::new(),
             _ => {
                 let courier = self.plain.take().map_or_else(|| Courier::connect(&topic.topics.connection, &[]), Ok)?;
-                let offsets = courier.deliver(&letters).into_iter().collect::<Result<_, _>>();
-                let offsets = offsets.map_err(|error| courier.failed("write audit rows", &error))?;
+                let offsets = courier.deliver(&letters)?;
                 self.plain = Some(courier);
                 offsets
             }

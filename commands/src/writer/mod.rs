@@ -52,7 +52,8 @@ pub(crate) struct Writer {
     unwritten: VecDeque<audit::Row>,
     /// After a failure: the round that met it, and when to try the log again.
     outage: Option<(Round, Instant)>,
-    /// How many writers have an outage.
+    is_failing: bool,
+    /// How many writers are failing.
     broken: Arc<AtomicUsize>,
     snapshots: SyncSender<(usize, Snapshot)>,
     meters: Meters,
@@ -79,6 +80,7 @@ impl Writer {
             waiting: HashMap::new(),
             unwritten: VecDeque::new(),
             outage: None,
+            is_failing: false,
             broken: broken.clone(),
             snapshots,
             meters: meters.clone(),
@@ -112,6 +114,9 @@ impl Writer {
             self.work(jobs);
         }
         self.work(Vec::new());
+        while !self.unwritten.is_empty() && !self.is_failing {
+            self.work(Vec::new());
+        }
         self.note_lost(self.unwritten.len());
     }
 
@@ -124,9 +129,7 @@ impl Writer {
     fn work(&mut self, mut jobs: Vec<Job>) {
         let had_outage = self.outage.is_some();
         if !self.mend() {
-            return jobs
-                .into_iter()
-                .for_each(|job| self.give_up(job, Reason::Failed.because("the log cannot be written")));
+            return jobs.into_iter().for_each(|job| self.turn_away(job));
         }
         if had_outage {
             jobs.splice(..0, self.waiting.drain().flat_map(|(_, (_, jobs))| jobs));
@@ -156,27 +159,53 @@ impl Writer {
             Ok(()) | Err(LogError::Elsewhere(_))
                 if round.turns.is_empty() && round.refused.is_empty() && self.unwritten.is_empty() =>
             {
-                return;
+                return self.note(None);
             }
             Ok(()) | Err(LogError::Elsewhere(_)) => self.carry_out(&mut round),
             Err(error) => Err(error),
         };
         self.answer_refused(&mut round);
-        let Err(error) = outcome else { return self.conclude(round, true) };
-        self.patience.note_trouble(&self.subject(), &error);
+        let Err(error) = outcome else {
+            self.note(None);
+            return self.conclude(round, true);
+        };
+        self.note(Some(&error));
         // The log may be refusing an audit row, which must not come back for ever and take each group down with it.
-        if !error.may_pass() {
+        if error.is_about_data() {
             let before = round.group.audit.len();
             round.group.audit.retain_mut(|row| row.request.take().is_some() | row.detail.take().is_some());
             self.note_lost(before - round.group.audit.len());
         }
-        self.broken.fetch_add(1, Ordering::Relaxed);
         self.outage = Some((round, Instant::now()));
         self.mend();
     }
 
-    fn subject(&self) -> String {
-        format!("appending to partition {} of the log", self.start.partition)
+    /// Notes how the last use of the log has gone. That it can be reached again does not show that it can be written.
+    fn note(&mut self, failure: Option<&LogError>) {
+        let subject = || format!("appending to partition {} of the log", self.start.partition);
+        match (failure, std::mem::replace(&mut self.is_failing, failure.is_some())) {
+            (Some(error), was_failing) => {
+                self.patience.note_trouble(&subject(), error);
+                self.broken.fetch_add(usize::from(!was_failing), Ordering::Relaxed);
+            }
+            (None, true) => {
+                self.patience.note_recovery(&subject());
+                self.broken.fetch_sub(1, Ordering::Relaxed);
+            }
+            (None, false) => {}
+        }
+    }
+
+    /// For a command that comes during an outage. It may repeat one that is in doubt.
+    fn turn_away(&mut self, job: Job) {
+        let key = &job.metadata.idempotency_key;
+        let mut in_doubt =
+            self.outage.iter().flat_map(|outage| &outage.0.group.changes).flat_map(|change| &change.events);
+        let refusal = match key.is_some() && in_doubt.any(|event| event.metadata.idempotency_key == *key) {
+            true => Reason::Unknown.because("the log has not said yet whether the command with this key took effect"),
+            false => Reason::Failed.because("the log cannot be written"),
+        };
+        self.give_up(job, refusal);
     }
 
     fn answer_refused(&mut self, round: &mut Round) {
@@ -209,19 +238,17 @@ impl Writer {
         };
         match self.log.recover().and_then(|()| self.resolve(&mut round)) {
             Ok(has_committed) => {
-                self.patience.note_recovery(&self.subject());
-                self.broken.fetch_sub(1, Ordering::Relaxed);
                 self.conclude(round, has_committed);
                 // The log may have come back from a backup or a replica, without events that the states have.
                 self.cache = Cache::new(self.plan.service.cached_aggregates);
                 true
             }
             Err(error) => {
-                self.patience.note_trouble(&self.subject(), &error);
+                self.note(Some(&error));
                 // Nothing was sent for these, so their callers need not wait.
                 if !round.is_sent {
                     let jobs = std::mem::take(&mut round).turns.into_iter().flat_map(|turn| turn.jobs);
-                    jobs.for_each(|job| self.give_up(job, Reason::Failed.because("the log cannot be written")));
+                    jobs.for_each(|job| self.turn_away(job));
                 }
                 self.outage = Some((round, Instant::now() + IDLE));
                 false

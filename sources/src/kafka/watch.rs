@@ -1,10 +1,10 @@
 //! Asks the brokers about a source's topics while another thread reads them.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use foldline_plan::kafka::Topics;
+use foldline_plan::kafka::{Connection, Topics};
 use foldline_stores::Patience;
 use foldline_stores::kafka::{Client, KafkaError};
 use foldline_stores::position::{Offsets, TopicPosition};
@@ -15,6 +15,13 @@ use crate::{SourceError, Watch};
 /// None of these questions holds up a run for long.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
+#[derive(Default)]
+struct Acknowledged {
+    offsets: Offsets,
+    /// Of the group.
+    client: Option<Arc<Client>>,
+}
+
 pub(super) struct KafkaWatch {
     pub client: Arc<Client>,
     /// How an outage names the brokers.
@@ -22,10 +29,11 @@ pub(super) struct KafkaWatch {
     /// Tells the reader to look at the topics again.
     pub has_changed: AtomicBool,
     topics: Vec<String>,
+    connection: Connection,
     group: String,
     patience: Patience,
     expected: Mutex<Offsets>,
-    acknowledged: Mutex<Offsets>,
+    acknowledged: Arc<Mutex<Acknowledged>>,
     has_warned: AtomicBool,
 }
 
@@ -52,7 +60,8 @@ impl KafkaWatch {
             group: group.into(),
             patience: patience.clone(),
             expected: Mutex::default(),
-            acknowledged: Mutex::default(),
+            acknowledged: Arc::default(),
+            connection: topics.connection.clone(),
             has_warned: AtomicBool::new(false),
         }
     }
@@ -90,16 +99,24 @@ impl Watch for KafkaWatch {
     }
 
     fn acknowledge(&self, offsets: &Offsets) {
-        let mut acknowledged = self.acknowledged.lock();
         let mut offsets = offsets.clone();
         offsets.retain(|topic, _| self.topics.contains(topic));
-        if *acknowledged == offsets {
+        // A commit that has not been answered still holds the lock.
+        if self.acknowledged.try_lock_for(TIMEOUT).is_none_or(|last| last.offsets == offsets) {
             return;
         }
-        match self.client.show_offsets(&self.group, &offsets, TIMEOUT) {
-            Ok(()) => *acknowledged = offsets,
-            Err(_) if self.has_warned.swap(true, Ordering::Relaxed) => {}
-            Err(error) => tracing::warn!(cause = %error, "lag monitors do not see this pipeline's progress"),
+        let (last, connection, group) = (self.acknowledged.clone(), self.connection.clone(), self.group.clone());
+        let commit = move || {
+            let mut last = last.lock();
+            let client = last.client.take().map_or_else(|| Client::connect(&connection, Some(&group)), Ok)?;
+            last.client.insert(client).show_offsets(&offsets).map(|()| last.offsets = offsets)
+        };
+        let (done, outcome) = mpsc::channel();
+        std::thread::spawn(move || done.send(commit()));
+        if let Ok(Err(error)) = outcome.recv_timeout(TIMEOUT)
+            && !self.has_warned.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!(group = self.group, cause = %error, "lag monitors do not see this pipeline's progress");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A producer that sends a few messages at a time, and says what became of each.
+//! A producer that sends a few messages at a time, and waits for them.
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,7 @@ pub struct Letter<'a> {
 }
 
 /// A message's offset, or why it has none.
-pub type Report = Result<i64, NativeError>;
+type Report = Result<i64, NativeError>;
 
 struct Reporting {
     context: Context,
@@ -85,8 +85,13 @@ impl Courier {
         Ok(courier)
     }
 
-    pub fn failed(&self, action: &str, error: &NativeError) -> KafkaError {
-        self.0.context().context.failed(action, error)
+    fn failed(&self, action: &str, error: &NativeError) -> KafkaError {
+        match error.rdkafka_error_code() {
+            Some(
+                Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidMessageSize | Code::InvalidRecord,
+            ) => KafkaError::Unsendable(error.clone()),
+            _ => self.0.context().context.failed(action, error),
+        }
     }
 
     /// Whether a later producer has taken its transactional id.
@@ -95,8 +100,9 @@ impl Courier {
         fatal.is_some_and(|(code, _)| matches!(code, Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch))
     }
 
-    /// Sends the letters in their order, and waits for all reports. It stops at one that it cannot even queue.
-    pub fn deliver(&self, letters: &[Letter]) -> Vec<Report> {
+    /// Sends the letters in their order, up to one that it cannot even queue, and gives their offsets.
+    /// After an error, some may have arrived.
+    pub fn deliver(&self, letters: &[Letter]) -> Result<Vec<i64>, KafkaError> {
         let mut reports = vec![Err(NativeError::MessageProduction(Code::PurgeQueue)); letters.len()];
         for (index, Letter { topic, partition, key, value }) in letters.iter().enumerate() {
             let record = BaseRecord::with_opaque_to(topic, index).key(*key).payload(value);
@@ -119,18 +125,25 @@ impl Courier {
         if reports.iter().any(Result::is_ok) {
             context.context.note_success();
         }
-        reports
+        // One that the brokers refuse makes others fail, and says the most.
+        let errors =
+            reports.iter().zip(letters).filter_map(|(report, letter)| Some((report.as_ref().err()?, letter.topic)));
+        let explain = |(error, topic)| (is_purge(error), self.failed(&format!("write to `{topic}`"), error));
+        match errors
+            .map(explain)
+            .min_by_key(|(is_purge, error)| (!matches!(error, KafkaError::Unsendable(_)), *is_purge))
+        {
+            Some((_, error)) => Err(error),
+            None => Ok(reports.into_iter().flatten().collect()),
+        }
     }
 
     /// Writes all letters or none, and gives their offsets. After an error, which of the two is not known.
     pub fn commit(&self, letters: &[Letter]) -> Result<Vec<i64>, KafkaError> {
         let failed = |error| self.failed("commit a transaction", &error);
         self.0.begin_transaction().map_err(failed)?;
-        let reports = self.deliver(letters);
-        if let Some(error) = reports.iter().filter_map(|report| report.as_ref().err()).min_by_key(|own| is_purge(own)) {
-            return Err(failed(error.clone()));
-        }
+        let offsets = self.deliver(letters)?;
         self.0.commit_transaction(TIMEOUT).map_err(failed)?;
-        Ok(reports.into_iter().flatten().collect())
+        Ok(offsets)
     }
 }

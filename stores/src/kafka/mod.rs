@@ -13,13 +13,13 @@ use foldline_plan::kafka::Connection;
 use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError as NativeError, RDKafkaErrorCode};
 use rdkafka::message::{DeliveryResult, Message as _};
 use rdkafka::producer::{Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
-pub use self::courier::{Courier, Letter, Report};
+pub use self::courier::{Courier, Letter};
 pub use self::native::{Event, Message, Session};
 use crate::position::{Offsets, TopicPosition};
 
@@ -35,6 +35,8 @@ pub enum KafkaError {
     Request { action: String, brokers: String, cause: String, may_pass: bool },
     #[error("there is no topic `{topic}` at {brokers}\n  hint: create it, or correct its name")]
     NoTopic { topic: String, brokers: String },
+    #[error("the brokers refuse a message: {0}")]
+    Unsendable(NativeError),
 }
 
 impl KafkaError {
@@ -337,15 +339,16 @@ impl Client {
         native::delete_records(self, &found, TIMEOUT).map_err(|code| failed(NativeError::AdminOp(code)))
     }
 
-    /// Sets a group's offsets, for whoever watches its lag.
-    pub fn show_offsets(&self, group: &str, offsets: &Offsets, timeout: Duration) -> Result<(), KafkaError> {
-        let failed = |error| self.context().failed(format!("commit the offsets of the group `{group}`"), &error);
+    /// Sets its group's offsets, for whoever watches the lag. It waits for as long as the group has no coordinator.
+    /// The administrative request for this has a timeout, but after one librdkafka 2.16 uses memory that it has freed.
+    pub fn show_offsets(&self, offsets: &Offsets) -> Result<(), KafkaError> {
+        let failed = |error| self.context().failed("commit the offsets of its group", &error);
         let mut list = TopicPartitionList::new();
         for (topic, position) in offsets {
             for (next, partition) in position.next.iter().zip(0..) {
                 list.add_partition_offset(topic, partition, Offset::Offset(*next)).map_err(failed)?;
             }
         }
-        native::set_group_offsets(self, group, &list, timeout).map_err(|code| failed(NativeError::AdminOp(code)))
+        self.consumer.commit(&list, CommitMode::Sync).map_err(failed)
     }
 }

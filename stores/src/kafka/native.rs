@@ -153,26 +153,6 @@ pub(super) fn delete_records(client: &Client, before: &TopicPartitionList, timeo
     }
 }
 
-pub(super) fn set_group_offsets(
-    client: &Client,
-    group: &str,
-    offsets: &TopicPartitionList,
-    timeout: Duration,
-) -> Result<(), Code> {
-    let group = name(group)?;
-    // SAFETY: the library copies the name, the list and the request.
-    unsafe {
-        let mut request = Owned(
-            rd_kafka_AlterConsumerGroupOffsets_new(group.as_ptr(), offsets.ptr()),
-            rd_kafka_AlterConsumerGroupOffsets_destroy,
-        );
-        ask(client, timeout, |client, options, queue| {
-            rd_kafka_AlterConsumerGroupOffsets(client, &mut request.0, 1, options, queue)
-        })
-        .map(drop)
-    }
-}
-
 /// Valid while its callback runs.
 pub struct Message<'a>(&'a rd_kafka_message_t);
 

@@ -117,6 +117,8 @@ pub trait Log: Send {
 pub enum LogError {
     #[error("cannot use {log}: {cause}")]
     Failed { log: String, cause: String, may_pass: bool },
+    #[error("{log} cannot store a value: {cause}")]
+    Unstorable { log: String, cause: String },
     #[error("{message}\n  hint: {hint}")]
     Refused { message: String, hint: &'static str },
     /// With the URL of that process, if it is known.
@@ -131,8 +133,13 @@ impl LogError {
         match self {
             LogError::Failed { may_pass, .. } => *may_pass,
             LogError::Kafka(error) => error.may_pass(),
-            LogError::Refused { .. } | LogError::Elsewhere(_) => false,
+            LogError::Unstorable { .. } | LogError::Refused { .. } | LogError::Elsewhere(_) => false,
         }
+    }
+
+    /// Whether something that was to be stored is the cause.
+    pub fn is_about_data(&self) -> bool {
+        matches!(self, LogError::Unstorable { .. } | LogError::Kafka(KafkaError::Unsendable(_)))
     }
 
     pub fn newer_format(log: &str, version: impl std::fmt::Display) -> LogError {

@@ -14,7 +14,7 @@ use super::table::{event, select_events};
 use super::{Event, LogError, Stream, TableLog, as_time};
 
 /// Of the payloads that are read at once.
-const DUE_BYTES: usize = 16 << 20;
+pub const DUE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Serialize)]
 pub struct DeadLetter {
@@ -90,15 +90,24 @@ impl TableLog {
         Ok((streams, is_asked))
     }
 
-    /// Records a round of the relay. Only what is `published` leaves the outbox.
-    pub fn note_round(&mut self, published: &[i64], held: &[i64], dead: &[(i64, String)]) -> Result<(), LogError> {
+    /// Records a round of the relay. Only what is `published` leaves the outbox, and only the holder of the `lease`
+    /// sets rows aside.
+    pub fn note_round(
+        &mut self,
+        lease: &str,
+        published: &[i64],
+        held: &[i64],
+        dead: &[(i64, String)],
+    ) -> Result<(), LogError> {
         let dead: Vec<_> = dead.iter().flat_map(|(seq, error)| [Datum::Int(*seq), Datum::text(error)]).collect();
         self.transaction(|log| {
+            let is_holder = log.setting("lease")?.as_deref() == Some(lease);
+            let (held, dead) = if is_holder { (held, &dead[..]) } else { Default::default() };
             let mut each =
                 |statement, width, values: &[Datum]| log.sql.run_each(statement, width, values, &mut |_, _| {});
             each("DELETE FROM {outbox} WHERE global_seq = $1", 1, &numbers(published))?;
             each("UPDATE {outbox} SET state = 'held' WHERE global_seq = $1", 1, &numbers(held))?;
-            each("UPDATE {outbox} SET state = 'dead', error = $2 WHERE global_seq = $1", 2, &dead)
+            each("UPDATE {outbox} SET state = 'dead', error = $2 WHERE global_seq = $1", 2, dead)
         })
     }
 

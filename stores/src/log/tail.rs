@@ -63,9 +63,10 @@ impl TableLog {
             .map(|_| first)
     }
 
-    /// Whether it still has the event that was read at `seq`. Another program may delete old events of its table.
+    /// Whether it still has the event that was read at `seq`. Another program may delete the oldest events of its table.
     pub fn continues(&mut self, seq: i64, time: i64) -> Result<bool, LogError> {
-        Ok(self.first_after(seq - 1)?.is_some_and(|first| first == (seq, time) || (first.0 > seq && !self.is_own)))
+        let is_pruned = !self.is_own && self.first_after(i64::MIN)?.is_some_and(|first| first.0 > seq);
+        Ok(is_pruned || self.first_after(seq - 1)? == Some((seq, time)))
     }
 
     /// For a place up to which the log has been read before.

@@ -40,10 +40,10 @@ fn wait<T>(
         Ok(Ok(value)) => Ok(value),
         Err(_) => failed(format!("no answer within {} seconds", limit.as_secs()), true),
         // The detail of a server's error can quote a row.
-        Ok(Err(ref error)) if let Some(error) = error.as_db_error() => failed(
-            error.message().into(),
-            ["08", "25", "40", "53", "55", "57", "58"].contains(&&error.code().code()[..2]),
-        ),
+        Ok(Err(ref error)) if let Some(error) = error.as_db_error() => match &error.code().code()[..2] {
+            "22" | "54" => Err(LogError::Unstorable { log: log.into(), cause: error.message().into() }),
+            class => failed(error.message().into(), ["08", "25", "40", "53", "55", "57", "58"].contains(&class)),
+        },
         Ok(Err(error)) => {
             let may_pass = error.is_closed() || error.source().is_some_and(|cause| cause.is::<std::io::Error>());
             failed(error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}")), may_pass)
