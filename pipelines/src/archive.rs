@@ -69,23 +69,29 @@ fn unwritable(cause: impl std::fmt::Display) -> Error {
     Error::Workers(format!("cannot encode the archive's messages: {cause}"))
 }
 
+/// Deletes what killed runs have staged for the commits up to `number`.
+fn sweep(store: &Store, number: u64) -> Result<(), Error> {
+    let is_dead = |path: &str| {
+        path[STAGING.len() + 1..]
+            .split('-')
+            .next()
+            .and_then(|commit| commit.parse().ok())
+            .is_some_and(|commit: u64| commit <= number)
+    };
+    block_on(store.delete_all(
+        block_on(store.list(STAGING))?.into_iter().map(|file| file.path).filter(|path| is_dead(path)).collect(),
+    ))?;
+    store.remove_leftovers(STAGING, &is_dead);
+    Ok(())
+}
+
 impl Archiver {
     /// Finishes what an earlier run left.
     fn open(source: &str, topics: &Topics, store: Store) -> Result<Archiver, Error> {
         let archive = Archive::new(store.clone());
         let (number, last): (_, Commit) = block_on(archive.0.latest())?.unwrap_or_default();
         block_on(archive.settle(&last))?;
-        let is_dead = |path: &str| {
-            path[STAGING.len() + 1..]
-                .split('-')
-                .next()
-                .and_then(|commit| commit.parse().ok())
-                .is_some_and(|commit: u64| commit <= number)
-        };
-        block_on(store.delete_all(
-            block_on(store.list(STAGING))?.into_iter().map(|file| file.path).filter(|path| is_dead(path)).collect(),
-        ))?;
-        store.remove_leftovers(STAGING, &is_dead);
+        sweep(&store, number)?;
         for (path, script) in scripts::of_archive(&store.location(""), source) {
             block_on(store.create(path, script.into()))?;
         }
@@ -215,6 +221,9 @@ impl Archiver {
             ));
         }
         block_on(self.archive.settle(&commit))?;
+        if self.done.commits == 0 {
+            sweep(store, number)?;
+        }
         self.watch.iter().for_each(|watch| watch.acknowledge(&self.at));
         let messages = commit.files.iter().map(|file| file.messages).sum::<u64>();
         tracing::debug!(commit = number, messages, "archived");
