@@ -211,7 +211,7 @@ impl<P: Publisher> Relay<P> {
         self.limit = (DUE_BYTES * events.len() / bytes).clamp(FEWEST_EVENTS, ROUND_EVENTS);
         let outcome = self.publish(&events.iter().collect::<Vec<_>>(), &mut round, &mut blocked);
         self.meters.published.inc_by(round.published.len() as u64);
-        self.log.note_round(&self.lease.0, &round.published, &round.held, &round.dead)?;
+        self.log.note_round(&self.token, &round.published, &round.held, &round.dead)?;
         outcome?;
         self.done.0 = last.seq;
         Ok(events.len())

@@ -62,10 +62,10 @@ impl Projection {
         &self,
         service: &Service,
         workers: usize,
-        mut commits: bool,
+        is_projector: bool,
         mut is_rebuild: bool,
     ) -> Result<(), Error> {
-        let patience = &service.patience;
+        let (patience, mut commits) = (&service.patience, is_projector);
         for attempt in 1.. {
             let run = Run::following(service.plan.clone(), workers)
                 .serving(service.tables.clone(), commits)
@@ -81,7 +81,7 @@ impl Projection {
             (*self.run.lock(), is_rebuild) = (None, false);
             match outcome {
                 Ok(_) if patience.is_stopping() => break,
-                Ok(_) => commits = true,
+                Ok(_) => commits = is_projector,
                 Err(Error::OtherRules { .. }) if self.has_caught_up() && service.tables.is_some() => commits = false,
                 Err(Error::Fenced(place)) if service.tables.is_some() => {
                     tracing::warn!(

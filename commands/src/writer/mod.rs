@@ -5,25 +5,26 @@
 //! - The commands of a stream are decided in the order in which they came, also across retries.
 
 mod cache;
+mod outage;
 mod round;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use foldline_model::Arena;
 use foldline_plan::Plan;
 use foldline_stores::Patience;
-use foldline_stores::log::{self, Log, LogError, Snapshot, Stream, audit};
+use foldline_stores::log::{Log, LogError, Snapshot, Stream, audit};
 
 use self::cache::{Cache, Cached};
 use self::round::Round;
 use crate::Meters;
 use crate::aggregates::Aggregates;
 use crate::answer::{Position, Reason, Refusal};
-use crate::front::{Job, TOO_LARGE};
+use crate::front::Job;
 
 /// In places of the queue, of which a large body takes several.
 const GROUP_JOBS: usize = 1024;
@@ -35,10 +36,6 @@ const FIRST_PAUSE: Duration = Duration::from_micros(250);
 /// For this many turns after a conflict, a stream is read before it is decided on.
 const WARY_TURNS: u32 = 64;
 const IDLE: Duration = Duration::from_millis(200);
-/// Audit rows that wait in memory while the log is down.
-const UNWRITTEN_ROWS: usize = 100_000;
-/// The Nth of them keeps a request of an Nth of this many bytes, so that all keep at most twelve times as many.
-const UNWRITTEN_SHARE: usize = 16 << 20;
 
 pub(crate) struct Writer {
     plan: Arc<Plan>,
@@ -120,12 +117,6 @@ impl Writer {
         self.note_lost(self.unwritten.len());
     }
 
-    fn note_lost(&self, rows: usize) {
-        if rows > 0 {
-            tracing::warn!(rows, "audit rows of commands that were not carried out are lost");
-        }
-    }
-
     fn work(&mut self, mut jobs: Vec<Job>) {
         let had_outage = self.outage.is_some();
         if !self.mend() {
@@ -165,47 +156,13 @@ impl Writer {
             Err(error) => Err(error),
         };
         self.answer_refused(&mut round);
-        let Err(error) = outcome else {
-            self.note(None);
-            return self.conclude(round, true);
-        };
-        self.note(Some(&error));
-        // The log may be refusing an audit row, which must not come back for ever and take each group down with it.
-        if error.is_about_data() {
-            let before = round.group.audit.len();
-            round.group.audit.retain_mut(|row| row.request.take().is_some() | row.detail.take().is_some());
-            self.note_lost(before - round.group.audit.len());
-        }
-        self.outage = Some((round, Instant::now()));
-        self.mend();
-    }
-
-    /// Notes how the last use of the log has gone. That it can be reached again does not show that it can be written.
-    fn note(&mut self, failure: Option<&LogError>) {
-        let subject = || format!("appending to partition {} of the log", self.start.partition);
-        match (failure, std::mem::replace(&mut self.is_failing, failure.is_some())) {
-            (Some(error), was_failing) => {
-                self.patience.note_trouble(&subject(), error);
-                self.broken.fetch_add(usize::from(!was_failing), Ordering::Relaxed);
+        match outcome {
+            Ok(()) => {
+                self.note(None);
+                self.conclude(round, true);
             }
-            (None, true) => {
-                self.patience.note_recovery(&subject());
-                self.broken.fetch_sub(1, Ordering::Relaxed);
-            }
-            (None, false) => {}
+            Err(error) => self.break_off(round, &error),
         }
-    }
-
-    /// For a command that comes during an outage. It may repeat one that is in doubt.
-    fn turn_away(&mut self, job: Job) {
-        let key = &job.metadata.idempotency_key;
-        let mut in_doubt =
-            self.outage.iter().flat_map(|outage| &outage.0.group.changes).flat_map(|change| &change.events);
-        let refusal = match key.is_some() && in_doubt.any(|event| event.metadata.idempotency_key == *key) {
-            true => Reason::Unknown.because("the log has not said yet whether the command with this key took effect"),
-            false => Reason::Failed.because("the log cannot be written"),
-        };
-        self.give_up(job, refusal);
     }
 
     fn answer_refused(&mut self, round: &mut Round) {
@@ -214,44 +171,6 @@ impl Writer {
                 Some(refusal) if round.is_sent => job.answer(Err(refusal), &self.meters),
                 Some(refusal) => self.give_up(job, refusal),
                 None => {}
-            }
-        }
-    }
-
-    /// Answers now, and leaves the audit row to a later round.
-    fn give_up(&mut self, mut job: Job, refusal: Refusal) {
-        let answer = Err(job.order.as_ref().err().cloned().unwrap_or(refusal));
-        if self.unwritten.len() < UNWRITTEN_ROWS {
-            let mut row = job.audit_row(&self.plan, &answer, 0, log::now());
-            if row.request.as_ref().is_some_and(|request| request.len() * self.unwritten.len() > UNWRITTEN_SHARE) {
-                row.request = Some(TOO_LARGE.into());
-            }
-            self.unwritten.push_back(row);
-        }
-        job.answer(answer, &self.meters);
-    }
-
-    /// Tries to end an outage, and says whether there is none.
-    fn mend(&mut self) -> bool {
-        let Some((mut round, _)) = self.outage.take_if(|outage| outage.1 <= Instant::now()) else {
-            return self.outage.is_none();
-        };
-        match self.log.recover().and_then(|()| self.resolve(&mut round)) {
-            Ok(has_committed) => {
-                self.conclude(round, has_committed);
-                // The log may have come back from a backup or a replica, without events that the states have.
-                self.cache = Cache::new(self.plan.service.cached_aggregates);
-                true
-            }
-            Err(error) => {
-                self.note(Some(&error));
-                // Nothing was sent for these, so their callers need not wait.
-                if !round.is_sent {
-                    let jobs = std::mem::take(&mut round).turns.into_iter().flat_map(|turn| turn.jobs);
-                    jobs.for_each(|job| self.turn_away(job));
-                }
-                self.outage = Some((round, Instant::now() + IDLE));
-                false
             }
         }
     }

@@ -183,23 +183,4 @@ impl Writer {
         }
         Ok(())
     }
-
-    /// Finds out what has come of an append that failed, and says whether it committed.
-    /// A change without events leaves no trace, so it counts as stale and is decided again.
-    pub(super) fn resolve(&mut self, round: &mut Round) -> Result<bool, LogError> {
-        for change in &mut round.group.changes {
-            let (mut found, mut is_own) = (0, true);
-            while is_own && found < change.events.len() {
-                let before = found;
-                self.log.events(&[(&change.stream, change.expected_version + found as i64)], &mut |_, stored| {
-                    if let Some(event) = change.events.get_mut(found).filter(|event| event.id == stored.id) {
-                        (event.seq, found) = (stored.seq, found + 1);
-                    }
-                })?;
-                is_own = found > before;
-            }
-            change.is_stale = found == 0;
-        }
-        Ok(round.group.events().next().is_some())
-    }
 }

@@ -90,18 +90,18 @@ impl TableLog {
         Ok((streams, is_asked))
     }
 
-    /// Records a round of the relay. Only what is `published` leaves the outbox, and only the holder of the `lease`
-    /// sets rows aside.
+    /// Records a round of the relay. Only what is `published` leaves the outbox, and rows are set aside only if
+    /// the lease starts with the relay's `token`.
     pub fn note_round(
         &mut self,
-        lease: &str,
+        token: &str,
         published: &[i64],
         held: &[i64],
         dead: &[(i64, String)],
     ) -> Result<(), LogError> {
         let dead: Vec<_> = dead.iter().flat_map(|(seq, error)| [Datum::Int(*seq), Datum::text(error)]).collect();
         self.transaction(|log| {
-            let is_holder = log.setting("lease")?.as_deref() == Some(lease);
+            let is_holder = log.setting("lease")?.is_some_and(|lease| lease.starts_with(token));
             let (held, dead) = if is_holder { (held, &dead[..]) } else { Default::default() };
             let mut each =
                 |statement, width, values: &[Datum]| log.sql.run_each(statement, width, values, &mut |_, _| {});
