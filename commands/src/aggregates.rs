@@ -96,9 +96,6 @@ impl Aggregates {
         self.arena.reset();
         let (arena, aggregate) = (&self.arena, &self.plan.aggregates[aggregate]);
         let column = |value: fn(&Event) -> Datum| &*arena.collect(events.iter().map(value));
-        fn optional(text: &Option<String>) -> Datum<'_> {
-            text.as_deref().map_or(Datum::Null, Datum::text)
-        }
         let envelope = aggregate.envelope.iter().map(|field| {
             column(match field.name().as_str() {
                 "aggregate_id" => |event| Datum::text(&event.stream.id),
@@ -107,10 +104,10 @@ impl Aggregates {
                 "event_type" => |event| Datum::text(&event.event_type),
                 "schema_version" => |event| Datum::Int(event.schema_version),
                 "occurred_at" => |event| Datum::Int(event.occurred_at),
-                "correlation_id" => |event| optional(&event.metadata.correlation_id),
-                "causation_id" => |event| optional(&event.metadata.causation_id),
+                "correlation_id" => |event| Datum::optional(event.metadata.correlation_id.as_deref()),
+                "causation_id" => |event| Datum::optional(event.metadata.causation_id.as_deref()),
                 "stream_type" => |event| Datum::text(&event.stream.kind),
-                "actor" => |event| optional(&event.metadata.actor),
+                "actor" => |event| Datum::optional(event.metadata.actor.as_deref()),
                 _ => |_| Datum::Null,
             })
         });
@@ -124,7 +121,9 @@ impl Aggregates {
     }
 
     fn fold_stored(&mut self, (_, aggregate, state): &mut Loading, events: &mut Vec<Event>) {
-        if let (None, Err((index, why))) = (&state.fault.clone(), self.fold(*aggregate, state, events)) {
+        if state.fault.is_none()
+            && let Err((index, why)) = self.fold(*aggregate, state, events)
+        {
             state.fault = Some(format!("its event at version {} cannot be folded: {why}", events[index].version));
         }
         events.clear();

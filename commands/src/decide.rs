@@ -45,7 +45,7 @@ pub(crate) fn decide(
     let refuse = |detail: String| at_version(Reason::Refused.because(detail));
     let is_sensitive = command.fields.iter().any(|field| field.is_sensitive);
     let fail = |what: String, why: &str| refuse(if is_sensitive { what } else { format!("{what}: {why}") });
-    let actor = job.metadata.actor.as_deref().map_or(Datum::Null, Datum::text);
+    let actor = Datum::optional(job.metadata.actor.as_deref());
     let context = [Datum::text(&order.stream.id), Datum::Int(version), actor, Datum::Int(time)];
     let columns: Vec<_> = context.into_iter().chain(order.fields.iter()).collect();
     let scope = Scope { columns: &columns, state: &state.cells, variables: &[], arena };

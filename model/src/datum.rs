@@ -47,6 +47,12 @@ impl<'a> Datum<'a> {
         Datum::Text(text.as_bytes())
     }
 
+    /// Text, or NULL.
+    #[inline]
+    pub fn optional(text: Option<&'a str>) -> Self {
+        text.map_or(Datum::Null, Datum::text)
+    }
+
     #[inline]
     pub fn as_exact(self) -> Option<i128> {
         match self {

@@ -21,10 +21,6 @@ pub(crate) enum Reason {
     Dismissed,
 }
 
-pub(crate) fn optional(text: Option<&str>) -> Datum<'_> {
-    text.map_or(Datum::Null, Datum::text)
-}
-
 /// A reject that is not resolved. `subject` is its aggregate, aggregate id, version and event id.
 pub(crate) fn reject(id: u64, reason: Reason, detail: &str, subject: [Datum; 4], evidence: &Evidence) -> Row {
     let reason = match reason {
@@ -79,5 +75,5 @@ pub(crate) fn gap(aggregate: &str, id: Datum, missing_version: i64, parked: u32)
 }
 
 pub(crate) fn error(view: &str, detail: &str, key: Option<&str>) -> Row {
-    Row::pack([Datum::text(view), Datum::text(detail), optional(key)])
+    Row::pack([Datum::text(view), Datum::text(detail), Datum::optional(key)])
 }

@@ -6,7 +6,6 @@ use foldline_model::{Arena, Datum, Row, render};
 use foldline_plan::reconcile::{Compared, Reconciliation};
 
 use crate::Rows;
-use crate::findings::optional;
 use crate::view::Stage;
 
 pub struct Reconciled<'scope> {
@@ -33,7 +32,7 @@ impl Judge {
     fn finding(&self, key: &Row, kind: &str, column: Option<&str>, values: [Option<String>; 2]) -> Row {
         let key = render::key(key.iter().zip(&self.key_types));
         let texts = [Some(&*self.name), key.as_deref(), Some(kind), column, values[0].as_deref(), values[1].as_deref()];
-        Row::pack(texts.map(optional))
+        Row::pack(texts.map(Datum::optional))
     }
 
     /// The break for a row that only one side has.

@@ -33,9 +33,8 @@ impl Inspection {
             };
             lag.events = distance(&reader.position.offsets, &ends);
             let Medium::Kafka(topics) = &self.plan.sources[reader.pass.source].medium else { continue };
-            let mut uncommitted = topics.connection.clone();
-            uncommitted.properties.push(("isolation.level".into(), "read_uncommitted".into()));
-            let all = Client::connect(&uncommitted, None).and_then(|client| client.extent(&topics.names, TIMEOUT));
+            let all = Client::connect(&topics.connection.uncommitted(), None)
+                .and_then(|client| client.extent(&topics.names, TIMEOUT));
             if let held @ 1.. = distance(&ends, &all.map_err(SourceError::from)?)
                 && lag.events == 0
                 && self.is_quiet()

@@ -73,6 +73,13 @@ impl Connection {
         self.properties.extend(entry.scalar().map(|value| (name, value)));
     }
 
+    /// The same, for a client that sees the ends of open transactions too.
+    pub fn uncommitted(&self) -> Connection {
+        let mut connection = self.clone();
+        connection.properties.push(("isolation.level".into(), "read_uncommitted".into()));
+        connection
+    }
+
     pub fn property(&self, name: &str) -> Option<&str> {
         self.properties.iter().find(|property| property.0 == name).map(|property| &*property.1)
     }

@@ -55,8 +55,7 @@ pub(crate) struct Topic {
 
 impl Topic {
     pub fn open(plan: &Arc<Plan>, source: &str, topics: &Topics, creates: bool) -> Result<Arc<Topic>, LogError> {
-        let (client, mut uncommitted) = (Client::connect(&topics.connection, None)?, topics.connection.clone());
-        uncommitted.properties.push(("isolation.level".into(), "read_uncommitted".into()));
+        let client = Client::connect(&topics.connection, None)?;
         let find = |topic: &str, partitions, settings: &[_]| match creates {
             true => client.ensure(topic, Some(partitions), settings),
             false => client.describe(&[topic.into()], TIMEOUT).map(|mut described| described.remove(0)),
@@ -69,7 +68,7 @@ impl Topic {
             id,
             partitions,
             client: client.clone(),
-            far_sighted: Client::connect(&uncommitted, None)?,
+            far_sighted: Client::connect(&topics.connection.uncommitted(), None)?,
             writers: Mutex::default(),
         };
         let first = find(&topic.of_writers(), partitions, &KEPT_BRIEFLY)?.1;

@@ -25,7 +25,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use self::aggregate::AggregateDecoder;
 pub use self::reference::ReferenceDecoder;
 pub use self::stream::StreamFolder;
-use crate::findings::{self, Reason, optional};
+use crate::findings::{self, Reason};
 use crate::parcel::{Contents, Delivery, Head, Stray, group, owner};
 
 /// One pass over a source. There are several only where aggregates list their sources in conflicting orders.
@@ -74,10 +74,10 @@ impl Batch<'_> {
     fn stray(&self, row: usize, reason: Reason, detail: &str, aggregate: Option<&str>, has_envelope: bool) -> Stray {
         let evidence = self.witness.evidence(row, &[]);
         let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
-        optional(aggregate).pack(&mut identity);
+        Datum::optional(aggregate).pack(&mut identity);
         let known =
             |column: usize| Some(self.envelope[column][row]).filter(|value| !value.is_error()).unwrap_or(Datum::Null);
-        let subject = [optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
+        let subject = [Datum::optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
         let identity = xxh3_128_with_seed(&identity, evidence.repair());
         let id = subject[..3].iter().fold(evidence.identity(), |hash, part| part.hash(hash));
         Stray { identity, id, row, reject: findings::reject(id, reason, detail, subject, &evidence) }

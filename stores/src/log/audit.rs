@@ -4,7 +4,7 @@ use foldline_model::Datum;
 use foldline_plan::service::PURGES;
 use serde::{Deserialize, Serialize};
 
-use super::sql::{number, optional, optional_text, text};
+use super::sql::{number, optional_text, text};
 use super::{LogError, TableLog, as_time, new_id, now};
 
 /// How many rows one statement looks at, so that none holds up the log for long.
@@ -60,12 +60,12 @@ impl Row {
             Datum::text(&self.command_id),
             Datum::text(&self.command),
             Datum::text(&self.stream_type),
-            optional(&self.stream_id),
-            optional(&self.actor),
-            optional(&self.correlation_id),
-            optional(&self.causation_id),
-            optional(&self.request),
-            optional(&self.detail),
+            Datum::optional(self.stream_id.as_deref()),
+            Datum::optional(self.actor.as_deref()),
+            Datum::optional(self.correlation_id.as_deref()),
+            Datum::optional(self.causation_id.as_deref()),
+            Datum::optional(self.request.as_deref()),
+            Datum::optional(self.detail.as_deref()),
             version(self.first_version),
             version(self.last_version),
         ]

@@ -75,7 +75,3 @@ pub(super) fn optional_text(value: Datum) -> Option<String> {
 pub(super) fn text(value: Datum) -> String {
     optional_text(value).unwrap_or_default()
 }
-
-pub(super) fn optional(text: &Option<String>) -> Datum<'_> {
-    text.as_deref().map_or(Datum::Null, Datum::text)
-}

@@ -6,7 +6,7 @@ use foldline_model::Datum;
 use foldline_plan::log::Database;
 
 use super::postgres::Postgres;
-use super::sql::{Found, Sql, number, optional, optional_text, text};
+use super::sql::{Found, Sql, number, optional_text, text};
 use super::sqlite::Sqlite;
 use super::{Event, FORMAT_VERSION, Group, Log, LogError, PAGE_EVENTS, Snapshot, Stream, audit, tail};
 use crate::series::token;
@@ -189,7 +189,7 @@ impl TableLog {
             values.extend([event.seq, event.version, event.schema_version, event.occurred_at].map(Datum::Int));
             values.extend(key(&event.stream));
             values.extend([&event.id, &event.event_type, &event.payload, metadata].map(|text| Datum::text(text)));
-            values.push(optional(&event.metadata.idempotency_key));
+            values.push(Datum::optional(event.metadata.idempotency_key.as_deref()));
         }
         let statement =
             "INSERT INTO {events} (global_seq, version, event_schema, occurred_at, stream_id, stream_type, event_id,
