@@ -33,6 +33,10 @@ impl Cell {
         }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        if let Cell::Packed(row) = self { size_of::<Row>() + row.heap_bytes() } else { 0 }
+    }
+
     #[inline(always)]
     pub fn get(&self) -> Datum<'_> {
         match self {

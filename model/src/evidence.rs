@@ -1,6 +1,6 @@
 //! One record apart from its batch: enough to show it in a reject, to store it, and to deliver it again.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -57,7 +57,8 @@ impl Layout {
 pub struct Witness<'a> {
     records: &'a Records,
     arena: &'a Arena,
-    layout: OnceCell<Arc<Layout>>,
+    /// One for each origin.
+    layouts: RefCell<Vec<Option<Arc<Layout>>>>,
     /// How many records have been asked for, and whole columns once that is many.
     asked: Cell<usize>,
     columns: OnceCell<Vec<&'a [Datum<'a>]>>,
@@ -65,12 +66,12 @@ pub struct Witness<'a> {
 
 impl<'a> Witness<'a> {
     pub fn new(records: &'a Records, arena: &'a Arena) -> Self {
-        Witness { records, arena, layout: OnceCell::new(), asked: Cell::new(0), columns: OnceCell::new() }
+        Witness { records, arena, layouts: RefCell::default(), asked: Cell::new(0), columns: OnceCell::new() }
     }
 
     /// Copies what is needed of one record after the batch has gone. `attached` shares its allocation.
     pub fn evidence(&self, row: usize, attached: &[u8]) -> Evidence {
-        let Records { origin, batch, .. } = self.records;
+        let (batch, (index, origin)) = (&self.records.batch, self.records.origin_of(row));
         let first = origin.form.first_original(batch.num_columns());
         let (kept, read) =
             (&batch.columns()[first..], |array: &'a ArrayRef, rows| columns::read(array, rows, self.arena));
@@ -84,13 +85,16 @@ impl<'a> Witness<'a> {
         let mut packed = Vec::with_capacity(attached.len() + size);
         packed.extend_from_slice(attached);
         values.iter().for_each(|value| value.pack(&mut packed));
-        let layout = self.layout.get_or_init(|| Layout::new(origin.clone(), &batch.schema_ref().fields()[first..]));
+        let layouts = &mut *self.layouts.borrow_mut();
+        layouts.resize(layouts.len().max(index + 1), None);
+        let layout =
+            layouts[index].get_or_insert_with(|| Layout::new(origin.clone(), &batch.schema_ref().fields()[first..]));
         let Position { partition, number } = self.records.position(row);
         Evidence { layout: layout.clone(), number, partition, attached: attached.len() as u32, packed }
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Evidence {
     layout: Arc<Layout>,
     number: u64,
@@ -116,6 +120,14 @@ impl Evidence {
 
     pub fn attached(&self) -> &[u8] {
         &self.packed[..self.attached as usize]
+    }
+
+    pub fn attaching(self, attached: &[u8]) -> Evidence {
+        Evidence { packed: [attached, self.record()].concat(), attached: attached.len() as u32, ..self }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.packed.capacity()
     }
 
     pub fn layout(&self) -> &Arc<Layout> {

@@ -2,6 +2,7 @@
 //! Nothing here does I/O or knows about dataflow.
 
 pub mod arena;
+pub mod budget;
 pub mod cell;
 pub mod columns;
 pub mod convert;

@@ -65,6 +65,10 @@ impl Row {
         Unpack::new(&self.0)
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        if self.0.spilled() { self.0.capacity() } else { 0 }
+    }
+
     /// The datum in `column`, or NULL past the end.
     pub fn get(&self, column: usize) -> Datum<'_> {
         self.iter().nth(column).unwrap_or(Datum::Null)

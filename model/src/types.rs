@@ -112,3 +112,17 @@ pub fn name(data_type: &DataType) -> String {
         other => item_type(other).map_or_else(|| other.to_string().to_lowercase(), |item| name(item) + "[]"),
     }
 }
+
+/// The same values, in arrays that share no buffer.
+pub fn without_views(data_type: &DataType) -> DataType {
+    let plain =
+        |field: &FieldRef| std::sync::Arc::new(field.as_ref().clone().with_data_type(without_views(field.data_type())));
+    match data_type {
+        DataType::Utf8View => DataType::Utf8,
+        DataType::BinaryView => DataType::Binary,
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(plain).collect()),
+        DataType::List(item) => DataType::List(plain(item)),
+        DataType::Map(entries, sorted) => DataType::Map(plain(entries), *sorted),
+        other => other.clone(),
+    }
+}

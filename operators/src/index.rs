@@ -92,6 +92,26 @@ impl Default for Index {
 }
 
 impl Index {
+    pub fn bytes(&self) -> usize {
+        self.shards.iter().map(|shard| shard.occupied).sum::<usize>() * size_of::<Entry>() * 5 / 2
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.shards.iter().flat_map(|shard| &shard.entries).copied().filter(|entry| entry.occupant != 0)
+    }
+
+    /// Keeps the room of the shards that were using it.
+    pub fn clear(&mut self) {
+        for shard in self.shards.iter_mut() {
+            if shard.entries.len() > 8 * (shard.occupied + 1) {
+                *shard = Shard::with_capacity(4);
+            }
+            shard.entries.fill(Entry::default());
+            shard.occupied = 0;
+        }
+        self.recent.clear();
+    }
+
     /// The slot that each hash probably has. Looked up together, they wait for memory at the same time.
     pub fn guess(&mut self, hashes: impl ExactSizeIterator<Item = u64>) -> Vec<Option<usize>> {
         if self.recent.len() < RECENT {

@@ -8,6 +8,7 @@
 //! Up to the fold, data moves in [`parcel`]s on plain timely streams. After it, everything is a
 //! differential collection of [`Row`]s whose timestamp is the [`Tick`].
 
+mod cold;
 pub mod counts;
 pub mod decode;
 mod desk;
@@ -17,9 +18,11 @@ mod index;
 pub mod keep;
 pub mod order;
 pub mod parcel;
+pub mod pile;
 pub mod reconcile;
 pub mod saved;
 mod sequence;
+pub mod solo;
 pub mod view;
 
 use differential_dataflow::VecCollection;

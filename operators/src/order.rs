@@ -12,16 +12,18 @@ use crate::saved::Part;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
     pub task: Task,
-    /// Dropped once the worker has answered.
+    /// Dropped once the worker has answered. A worker of another process gets none, and sends [`Note`]s.
     #[serde(skip)]
     pub reply: Option<SyncSender<Reply>>,
 }
 
-impl Order {
-    /// If nobody listens, the run has failed.
-    pub(crate) fn answer(&self, answer: Reply) {
-        let _ = self.reply.as_ref().map(|reply| reply.send(answer));
-    }
+/// What a worker of a cluster tells the first.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Note {
+    /// The worker has folded all chunks before this one.
+    Folded { worker: usize, chunks: u64 },
+    /// To the order that was this chunk.
+    Reply(u64, Reply),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,6 +37,10 @@ pub enum Task {
         number: u64,
         repair: Repair,
         reason: String,
+    },
+    /// No delivery is expected soon for the aggregates in memory or, if `is_final`, ever.
+    Retire {
+        is_final: bool,
     },
 }
 
@@ -68,6 +74,7 @@ pub struct Version {
 }
 
 /// A record to deliver again.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Again {
     /// `None` if no aggregate is known to be its own.
     pub aggregate: Option<usize>,
@@ -78,14 +85,21 @@ pub struct Again {
     pub evidence: Evidence,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Reply {
-    /// Aggregates that have changed since the last seal.
-    Aggregates(Part),
+    /// Aggregates, or else parked events and rejects, that have changed since the last seal.
+    Entries {
+        are_findings: bool,
+        part: Part,
+    },
+    /// The same, from a process that has stored them itself: the checkpoint's description of the file.
+    Stored {
+        are_findings: bool,
+        file: String,
+    },
     Sealed {
         counts: Counts,
         usage: Usage,
-        /// The entries of the parked events and rejects that have changed.
-        findings: Vec<u8>,
     },
     Repaired {
         found: usize,

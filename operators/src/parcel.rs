@@ -45,7 +45,7 @@ pub struct Parcel {
 pub enum Cargo {
     Records(Contents),
     /// Entries of a checkpoint.
-    Saved(Vec<u8>),
+    Saved(#[serde(with = "serde_bytes")] Vec<u8>),
     Order(Order),
     /// Ends the chunk.
     End,
@@ -58,6 +58,26 @@ pub struct Contents {
     pub(crate) deliveries: Vec<Deliveries>,
     pub(crate) strays: Vec<Stray>,
     pub(crate) skipped: u64,
+}
+
+impl Contents {
+    /// Whether any of its records is poison, or reached no aggregate.
+    pub fn has_faults(&self) -> bool {
+        !self.strays.is_empty()
+            || self.deliveries.iter().flat_map(|each| &each.heads).any(|head| head.rule == Head::POISON)
+    }
+
+    /// For another process: with only its own records.
+    pub fn narrowed(mut self) -> Result<Contents, arrow::error::ArrowError> {
+        let mut rows = Vec::new();
+        let mut keep = |row: u32| {
+            rows.push(row);
+            rows.len() as u32 - 1
+        };
+        self.deliveries.iter_mut().flat_map(|each| &mut each.heads).for_each(|head| head.row = keep(head.row));
+        self.strays.iter_mut().for_each(|stray| stray.row = keep(stray.row as u32) as usize);
+        Ok(Contents { records: Arc::new(self.records.excerpt(&rows)?), ..self })
+    }
 }
 
 /// A reject that reached no aggregate.
@@ -92,6 +112,7 @@ pub(crate) struct Deliveries {
     /// For each delivery, packed: its aggregate id, its event id, and then the values that its rule
     /// needs or, for poison, why it is. An id that only a reject would need may be left in the records;
     /// the number of its column then stands in its place.
+    #[serde(with = "serde_bytes")]
     pub bodies: Vec<u8>,
 }
 
@@ -107,12 +128,14 @@ pub(crate) struct Head {
     pub end: usize,
     /// Its row among the records.
     pub row: u32,
-    /// The position of its rule among the aggregate's and, in the lowest bits, its schema; or [`Head::POISON`].
+    /// The position of its rule among the aggregate's and, in the lowest bits, its schema; or [`Head::POISON`], or [`Head::LATER`].
     pub rule: u32,
 }
 
 impl Head {
     pub const POISON: u32 = u32::MAX;
+    /// The event occurred after a cut, so it only takes its version.
+    pub const LATER: u32 = u32::MAX - 1;
     const SCHEMA_BITS: u32 = SCHEMA_VERSION.ilog2() + 1;
 
     #[inline]

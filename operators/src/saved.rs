@@ -83,8 +83,19 @@ impl<'a> Entry<'a> {
 }
 
 /// The entries in bytes whose checksum has been verified.
-pub fn entries(mut bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+pub fn entries(bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+    spans(bytes).map(|(entry, _)| entry)
+}
+
+pub fn select(bytes: &[u8], is_wanted: impl Fn(Kind) -> bool) -> Vec<u8> {
+    spans(bytes).filter(|(entry, _)| is_wanted(entry.kind)).map(|(_, span)| span).collect::<Vec<_>>().concat()
+}
+
+/// Each with its own bytes.
+#[inline]
+pub fn spans(mut bytes: &[u8]) -> impl Iterator<Item = (Entry<'_>, &[u8])> {
     std::iter::from_fn(move || {
+        let start = bytes;
         let (&[kind, group_low, group_high, a, b, c, d], rest) = bytes.split_first_chunk()?;
         bytes = rest;
         let mut lengths = [0usize; 3];
@@ -97,18 +108,20 @@ pub fn entries(mut bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
                 }
             }
         }
-        Some(Entry {
+        let entry = Entry {
             kind: *KINDS.get(usize::from(kind))?,
             group: u16::from_le_bytes([group_low, group_high]),
             root: u32::from_le_bytes([a, b, c, d]),
             key: bytes.split_off(..lengths[0])?,
             value: bytes.split_off(..lengths[1])?,
             log: bytes.split_off(..lengths[2])?,
-        })
+        };
+        Some((entry, &start[..start.len() - bytes.len()]))
     })
 }
 
 /// Entries, all of them in `groups`.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Part {
     pub groups: Range<u16>,
     pub bytes: Vec<u8>,
@@ -159,15 +172,4 @@ pub fn merge<'a>(inputs: impl IntoIterator<Item = &'a [u8]>, groups: Range<u16>,
         }
     }
     Part { groups, bytes }
-}
-
-/// Entries from this process that may be many, as merged parts.
-pub fn parts(inputs: &[Vec<u8>]) -> Vec<Part> {
-    let ranges: Vec<_> = ranges(0..KEY_GROUPS, inputs.iter().map(Vec::len).sum()).collect();
-    let mut shares = vec![Vec::new(); ranges.len()];
-    for entry in inputs.iter().flat_map(|input| entries(input)) {
-        entry.write(&mut shares[usize::from(entry.group) / ranges[0].len()]);
-    }
-    let parts = shares.into_iter().zip(ranges).map(|(share, groups)| merge([&share[..]], groups, false));
-    parts.filter(|part| !part.bytes.is_empty()).collect()
 }

@@ -161,7 +161,7 @@ impl Archiver {
                 self.commit_if_due()
             }
             Piece::Lost { topic, partition, to } => self.pass_over(&topic, partition, to),
-            Piece::Reached(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 

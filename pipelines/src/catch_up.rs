@@ -23,13 +23,31 @@ pub enum Progress {
     Publishing,
 }
 
-/// Takes the steps that a rebuild has left, reads each source to its end, and applies the repairs that wait.
+pub(crate) struct Tracker<'a> {
+    done: u64,
+    total: u64,
+    report: &'a dyn Fn(Progress),
+}
+
+impl<'a> Tracker<'a> {
+    pub fn new(total: u64, report: &'a dyn Fn(Progress)) -> Tracker<'a> {
+        Tracker { done: 0, total, report }
+    }
+
+    pub fn add(&mut self, size: u64) {
+        self.done += size;
+        (self.report)(Progress::Reading { done: self.done, total: self.total });
+    }
+}
+
+/// Takes the steps that a rebuild has left, reads each source to its end, and applies the repairs that
+/// wait, unless it `is_bound` to those among the steps.
 pub(crate) fn catch_up(
     patience: &Patience,
     intake: &mut Intake,
     connectors: &mut [Box<dyn Connector>],
     mut ahead: Vec<Vec<Mark>>,
-    repairs: Option<&Repairs>,
+    (repairs, is_bound): (Option<&Repairs>, bool),
     report: &dyn Fn(Progress),
 ) -> Result<ControlFlow<()>, Error> {
     let size = |(reader, mark): (usize, &Mark)| match mark {
@@ -42,14 +60,13 @@ pub(crate) fn catch_up(
         .flat_map(|(reader, marks)| marks.iter().map(move |mark| (reader, mark)))
         .map(size)
         .sum();
-    let mut done = 0;
+    let mut progress = Tracker::new(total, report);
     let is_over = |intake: &Intake| patience.is_stopping() || intake.feed.has_failed();
     let mut read = |intake: &mut Intake, reader: usize, marks: &[Mark]| {
         connectors[reader].read(marks, &mut |piece| {
-            let is_mark = matches!(piece, Piece::Reached(_));
+            let is_mark = piece.is_mark();
             if let Piece::Chunk(chunk) = &piece {
-                done += chunk.size;
-                report(Progress::Reading { done, total });
+                progress.add(chunk.size);
             }
             intake.accept(reader, piece)?;
             if is_mark && patience.is_stopping() { Break(()) } else { Continue(()) }
@@ -87,10 +104,11 @@ pub(crate) fn catch_up(
             marks.retain(|mark| !matches!(mark, Mark::File(file) if taken.contains(file)));
         }
         if !is_over(intake) {
+            intake.is_reading_last = repairs.is_none() && reader + 1 == intake.readers.len();
             read(intake, reader, marks)?;
         }
     }
-    while let Some(repairs) = repairs.filter(|_| !is_over(intake))
+    while let Some(repairs) = repairs.filter(|_| !is_bound && !is_over(intake))
         && let Some(decision) = repairs.get(intake.repairs + 1)?
     {
         repairs.apply(decision, intake);

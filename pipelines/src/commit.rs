@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use foldline_model::budget::{Budget, Share};
 use foldline_operators::Tick;
 use foldline_operators::counts::Counts;
 use foldline_operators::order::Reply;
+use foldline_operators::pile::Pile;
 use foldline_operators::saved::{self, Entry, KEY_GROUPS, Kind, Part};
 use foldline_plan::Plan;
-use foldline_sinks::{Changes, Run};
+use foldline_sinks::{Changes, Delta, Spool};
 use foldline_sources::Watch;
 use foldline_stores::{block_on, give_way};
 
@@ -21,6 +23,7 @@ use crate::checkpoint::Checkpoints;
 use crate::checkpoint::manifest::{Manifest, Published, SavedChanges, Shelf};
 use crate::feed::Feed;
 use crate::gather::keys;
+use crate::generation::Generation;
 use crate::health::{self, Health};
 use crate::intake::{Purpose, Sealed};
 use crate::outlets::{Outlet, Publication, VerifyOwner};
@@ -30,8 +33,6 @@ use crate::tally::Tally;
 const SAVED_CHANGES_BYTES: usize = 64 << 20;
 /// How often an idle run does its housekeeping, and finds out whether it has been fenced.
 const IDLE: Duration = Duration::from_secs(1);
-/// Unpublished changes are added up once they are this many more than twice the rows of their table.
-const LOOSE_CHANGES: usize = 1 << 20;
 
 pub(crate) struct Committer<'a> {
     pub plan: &'a Plan,
@@ -45,30 +46,50 @@ pub(crate) struct Committer<'a> {
     /// Each with the name of its reader.
     pub watches: Vec<(String, Arc<dyn Watch>)>,
     pub tally: Tally,
+    /// The generation, if it commits the one that serves, and whether another has taken that place since.
+    pub serving: Option<&'a Generation>,
+    pub is_retired: bool,
+    pub ends_when_retired: bool,
     pub has_clock: bool,
+    pub budget: Arc<Budget>,
     pub threads: usize,
     /// For each output, its changes since the last publication.
-    pub unpublished: Vec<Vec<Run>>,
+    pub unpublished: Vec<Spool>,
     /// The tables as a checkpoint restored them, while a sink needs them whole.
-    pub restored: Vec<Changes>,
-}
-
-/// Gives `work` the sinks and the means to check that the run may still write to them.
-fn with_outlets(
-    outlets: &mut [Outlet],
-    checkpoints: &Option<Checkpoints>,
-    mut work: impl FnMut(&mut Outlet, Option<VerifyOwner>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let verify = checkpoints.as_ref().map(|checkpoints| || checkpoints.verify_owner());
-    outlets.iter_mut().try_for_each(|outlet| work(outlet, verify.as_ref().map(|verify| verify as VerifyOwner)))
+    pub restored: Vec<Delta>,
 }
 
 impl Committer<'_> {
+    /// Gives `work` the sinks and the means to check that the run may still write to them.
+    fn with_outlets(
+        &mut self,
+        mut work: impl FnMut(&mut Outlet, Option<VerifyOwner>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let serving = self.serving;
+        let verify = self.checkpoints.as_ref().map(|checkpoints| {
+            move || checkpoints.verify_owner().and_then(|()| serving.map_or(Ok(()), Generation::verify_serving))
+        });
+        let outcome = self
+            .outlets
+            .iter_mut()
+            .try_for_each(|outlet| work(outlet, verify.as_ref().map(|verify| verify as VerifyOwner)));
+        self.unless_retired(outcome)
+    }
+
+    /// A generation that no longer serves leaves the sinks to the one that does.
+    fn unless_retired(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
+        let Err(Error::Retired) = outcome else { return outcome };
+        (self.is_retired, self.serving) = (true, None);
+        self.outlets.clear();
+        self.ends_when_retired.then(|| self.health.patience.wind_down());
+        Ok(())
+    }
+
     /// Takes over the sinks, and finds those that can go on from the checkpoint.
     /// That needs its last commit to be `published`, with the tables that a restore gives now.
     pub fn take_over_sinks(&mut self, published: Option<&Published>) -> Result<(), Error> {
-        let (plan, manifest) = (self.plan, &self.manifest);
-        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| {
+        let (plan, manifest) = (self.plan, self.manifest.clone());
+        self.with_outlets(|outlet, verify| {
             outlet.take_over(verify)?;
             let holds = |epoch| outlet.cursor == Some(manifest.cursor(epoch));
             let can_catch_up = |changes: &SavedChanges| {
@@ -98,7 +119,7 @@ impl Committer<'_> {
     /// Works until the last epoch has been published.
     pub fn serve(&mut self, epochs: &Receiver<Sealed>, feed: &Feed) -> Result<(), Error> {
         // A merge would delete files that are being restored.
-        let mut has_begun = false;
+        let (mut has_begun, mut looked) = (false, Instant::now());
         loop {
             match epochs.recv_timeout(IDLE) {
                 Ok(sealed) => {
@@ -113,6 +134,10 @@ impl Committer<'_> {
             if feed.has_failed() {
                 return Ok(());
             }
+            if let Some(serving) = self.serving.filter(|_| looked.elapsed() >= IDLE / 2) {
+                looked = Instant::now();
+                self.unless_retired(serving.verify_serving())?;
+            }
             if has_begun {
                 self.maintain(false)?;
             }
@@ -123,9 +148,9 @@ impl Committer<'_> {
     fn maintain(&mut self, is_last: bool) -> Result<(), Error> {
         // A run that has been told to stop does not wait for merges.
         self.checkpoints.iter_mut().try_for_each(|checkpoints| checkpoints.maintain(is_last && !self.has_clock))?;
-        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.maintain(is_last, verify))?;
+        self.with_outlets(|outlet, verify| outlet.maintain(is_last, verify))?;
         if let Some(checkpoints) = self.checkpoints.take_if(|_| is_last) {
-            for (name, watch) in &self.watches {
+            for (name, watch) in self.watches.iter().filter(|_| self.serving.is_some()) {
                 checkpoints.manifest.read.offsets.get(name).into_iter().for_each(|offsets| watch.acknowledge(offsets));
             }
             checkpoints.close();
@@ -133,45 +158,51 @@ impl Committer<'_> {
         Ok(())
     }
 
-    fn add(&mut self, shelf: Shelf, entries: &[Vec<u8>]) -> Result<(), Error> {
+    fn add(&mut self, shelf: Shelf, entries: &[u8], mut pile: Pile) -> Result<(), Error> {
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
-        saved::parts(entries).into_iter().try_for_each(|part| checkpoints.add(shelf, part))
+        pile.push(entries, &self.budget)?;
+        pile.into_parts(false).try_for_each(|part| checkpoints.add(shelf, part?))
     }
 
     fn take(&mut self, sealed: &Sealed, feed: &Feed) -> Result<(), Error> {
-        let started = Instant::now();
-        let (mut counts, mut findings, mut kept) = (self.earlier_counts, Vec::new(), Vec::new());
+        let (started, mut counts, mut answers, mut kept) = (Instant::now(), self.earlier_counts, 0, Pile::default());
+        let shelf = |are_findings| if are_findings { Shelf::Findings } else { Shelf::State };
         for reply in &sealed.replies {
             match (reply, &mut self.checkpoints) {
-                (Reply::Aggregates(part), Some(checkpoints)) => checkpoints.add(Shelf::State, part)?,
-                (Reply::Sealed { counts: own, usage, findings: entries }, _) => {
+                (Reply::Entries { are_findings, part }, Some(checkpoints)) => {
+                    checkpoints.add(shelf(are_findings), part)?
+                }
+                (Reply::Stored { are_findings, file }, Some(checkpoints)) => checkpoints.adopt(
+                    shelf(are_findings),
+                    serde_json::from_str(&file).map_err(|error| Error::Workers(error.to_string()))?,
+                ),
+                (Reply::Sealed { counts: own, usage }, _) => {
                     counts += own;
+                    answers += 1;
                     self.manifest.usage.add(usage);
-                    findings.push(entries);
                 }
                 _ => {}
             }
         }
-        self.unpublished.resize_with(self.tally.rows.len(), Vec::new);
+        self.unpublished.extend(keys(self.plan).skip(self.unpublished.len()).map(Spool::new));
         for share in &sealed.shares {
             self.tally.rows.iter_mut().zip(share.growth).for_each(|(rows, growth)| *rows += growth);
-            self.unpublished.iter_mut().zip(share.runs).for_each(|(runs, run)| runs.push(run));
-            kept.push(share.kept);
+            self.unpublished.iter_mut().zip(share.runs).for_each(|(spool, run)| spool.append(run));
+            kept.absorb(share.kept, &self.budget)?;
         }
         // After a failure the workers hand over whatever they have.
-        if feed.has_failed() {
-            return Ok(());
+        if feed.has_failed() || answers < feed.setup.peers() {
+            return Err(Error::Workers("one has not answered".into()));
         }
         self.manifest.counts = counts;
-        let changes = self.changes(sealed.purpose);
+        let changes = self.changes(sealed.purpose)?;
         if sealed.purpose == Purpose::Restored {
             return self.resume(changes, sealed);
         }
-
-        findings.push(self.tally.ages.take_unsaved());
-        self.add(Shelf::State, &kept)?;
-        self.add(Shelf::Findings, &findings)?;
-        self.add(Shelf::Steps, std::slice::from_ref(&sealed.steps))?;
+        let ages = self.tally.ages.take_unsaved();
+        self.add(Shelf::State, &[], kept)?;
+        self.add(Shelf::Findings, &ages, Pile::default())?;
+        self.add(Shelf::Steps, &sealed.steps, Pile::default())?;
         self.checkpoints.iter_mut().for_each(Checkpoints::flush);
         self.manifest.epoch += 1;
         self.manifest.read = sealed.read.clone();
@@ -184,22 +215,17 @@ impl Committer<'_> {
     }
 
     /// The changes to each output's table since the last publication, unless they are to wait for a later one.
-    fn changes(&mut self, purpose: Purpose) -> Vec<Changes> {
-        let outputs = keys(self.plan).zip(&mut self.unpublished).zip(&self.tally.rows);
+    fn changes(&mut self, purpose: Purpose) -> Result<Vec<Delta>, Error> {
         if purpose == Purpose::Save {
-            for ((key, runs), rows) in outputs {
-                if runs.iter().map(Run::size).sum::<usize>() > 2 * *rows as usize + LOOSE_CHANGES || runs.len() > 256 {
-                    *runs = vec![Changes::merge(key, runs.drain(..)).to_run()];
-                }
-            }
-            return Vec::new();
+            Spool::keep_within(&mut self.unpublished, self.budget.share(Share::Rows), &self.budget)?;
+            return Ok(Vec::new());
         }
-        let changes = outputs.map(|((key, runs), _)| Changes::merge(key, runs.drain(..))).collect();
+        let changes = self.unpublished.drain(..).map(Spool::finish).collect();
         let now = (self.has_clock && purpose == Purpose::Publish).then(|| health::now() * 1000);
-        let changes = self.tally.update(self.plan, changes, now);
-        self.outlets.iter_mut().for_each(|outlet| outlet.observe(&changes));
+        let changes = self.tally.update(self.plan, changes, now)?;
+        self.outlets.iter_mut().try_for_each(|outlet| outlet.observe(&changes, &self.budget))?;
         self.health.note_findings(self.tally.findings(), self.tally.ages.next_change());
-        changes
+        Ok(changes)
     }
 
     fn commit(&mut self) -> Result<(), Error> {
@@ -212,9 +238,10 @@ impl Committer<'_> {
 
     fn publication<'a>(
         &self,
-        changes: &'a [Changes],
-        wholes: &'a [Option<Changes>],
+        changes: &'a [Delta],
+        wholes: &'a [Delta],
         sealed: &'a Sealed,
+        budget: &'a Arc<Budget>,
     ) -> Publication<'a> {
         Publication {
             cursor: self.checkpoints.as_ref().map(|_| self.manifest.cursor(self.manifest.epoch)),
@@ -224,17 +251,18 @@ impl Committer<'_> {
             sources: &sealed.sources,
             counts: serde_json::to_value(self.manifest.counts).unwrap_or_default(),
             threads: self.threads,
+            budget,
         }
     }
 
     /// The changes that sinks are about to be given, as entries, with the names of their tables.
-    fn to_save(&self, changes: &[Changes]) -> Option<(Vec<String>, Part)> {
+    fn to_save(&self, changes: &[Delta]) -> Option<(Vec<String>, Part)> {
         let is_given =
             |output: &usize| self.outlets.iter().any(|outlet| !outlet.needs_whole && outlet.outputs.contains(output));
         let (mut tables, mut bytes) = (Vec::new(), Vec::new());
         for output in (0..changes.len()).filter(is_given) {
             let root = saved::root(tables.push_mut(self.plan.outputs[output].table.name.clone()));
-            for (row, copies) in changes[output].iter() {
+            for (row, copies) in changes[output].held()?.iter() {
                 Entry { kind: Kind::Row, group: 0, root, key: row, value: &(copies as i32).to_le_bytes(), log: &[] }
                     .write(&mut bytes);
                 if bytes.len() > SAVED_CHANGES_BYTES {
@@ -245,30 +273,30 @@ impl Committer<'_> {
         (!tables.is_empty()).then_some((tables, Part { groups: 0..KEY_GROUPS, bytes }))
     }
 
-    fn publish(&mut self, changes: &[Changes], sealed: &Sealed) -> Result<(), Error> {
+    fn publish(&mut self, changes: &[Delta], sealed: &Sealed) -> Result<(), Error> {
         let saving = self.checkpoints.as_ref().and_then(|checkpoints| {
             let (after, (tables, part)) = (self.manifest.published.as_ref()?.epoch, self.to_save(changes)?);
             Some((after, tables, checkpoints.upload(part)))
         });
-        let restored = std::mem::take(&mut self.restored).into_iter().zip(changes).zip(keys(self.plan));
-        let whole = |((restored, changes), key): ((Changes, &Changes), _)| match changes.is_empty() {
-            true => Some(restored),
-            false => (!restored.is_empty()).then(|| Changes::of(key, restored.iter().chain(changes.iter()))),
-        };
-        let wholes: Vec<_> = restored.map(whole).collect();
-        let publication = self.publication(changes, &wholes, sealed);
-        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.stage(&publication, verify))?;
+        let wholes: Vec<_> = std::mem::take(&mut self.restored)
+            .into_iter()
+            .zip(changes)
+            .map(|(restored, changes)| restored.and(changes))
+            .collect();
+        let budget = self.budget.clone();
+        let publication = self.publication(changes, &wholes, sealed, &budget);
+        self.with_outlets(|outlet, verify| outlet.stage(&publication, verify))?;
         let saved = saving
             .map(|(after, tables, upload)| upload.wait().map(|file| SavedChanges { after, tables, file }))
             .transpose()?;
         self.manifest.published =
             Some(Published { epoch: self.manifest.epoch, findings: self.tally.findings(), changes: saved });
         self.commit()?;
-        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| outlet.switch(&publication, verify))
+        self.with_outlets(|outlet, verify| outlet.switch(&publication, verify))
     }
 
     /// Gives the sinks that lack just the checkpoint's last changes those.
-    fn resume(&mut self, restored: Vec<Changes>, sealed: &Sealed) -> Result<(), Error> {
+    fn resume(&mut self, restored: Vec<Delta>, sealed: &Sealed) -> Result<(), Error> {
         self.health.note_commit(&self.manifest, None);
         if self.outlets.iter().any(|outlet| outlet.needs_whole) {
             self.restored = restored;
@@ -285,14 +313,13 @@ impl Committer<'_> {
         let load = |output: &foldline_plan::sink::Output| {
             let root = saved::root(&output.table.name);
             let own = saved::entries(&entries).filter(|entry| entry.root == root);
-            Changes::of(
-                &output.table.key,
-                own.map(|entry| (entry.key, entry.value.try_into().map_or(0, i32::from_le_bytes) as isize)),
-            )
+            let rows = own.map(|entry| (entry.key, entry.value.try_into().map_or(0, i32::from_le_bytes) as isize));
+            Delta::of(&output.table.key, Changes::of(&output.table.key, rows))
         };
         let changes: Vec<_> = self.plan.outputs.iter().map(load).collect();
-        let publication = self.publication(&changes, &[], sealed);
-        with_outlets(&mut self.outlets, &self.checkpoints, |outlet, verify| match is_behind(outlet) {
+        let budget = self.budget.clone();
+        let publication = self.publication(&changes, &[], sealed, &budget);
+        self.with_outlets(|outlet, verify| match is_behind(outlet) {
             true => outlet.stage(&publication, verify).and_then(|()| outlet.switch(&publication, verify)),
             false => Ok(()),
         })

@@ -72,7 +72,7 @@ pub(crate) fn follow<'a>(
             scope.spawn(move || {
                 let mut held: Option<MutexGuard<Intake>> = None;
                 let outcome = connector.follow(&mut |piece| {
-                    let is_mark = !matches!(piece, Piece::Chunk(_));
+                    let is_mark = piece.is_mark() || matches!(piece, Piece::Lost { .. });
                     let flow = held.get_or_insert_with(turn).accept(reader, piece);
                     held.take_if(|_| is_mark || flow.is_break());
                     if is_mark && patience.is_stopping() { ControlFlow::Break(()) } else { flow }
@@ -107,7 +107,7 @@ pub(crate) fn follow<'a>(
         while patience.sleep(beat) {
             let mut intake = turn();
             if intake.keep_time().is_break() {
-                patience.stop();
+                patience.wind_down();
             }
             beat = BEATS[usize::from(!intake.has_news)];
         }

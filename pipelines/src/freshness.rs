@@ -46,10 +46,11 @@ impl Reached {
 
     /// Where the plan's last commit is, or that of the slowest projector of single tables if those have come further.
     pub fn committed(plan: &Plan) -> Result<Reached, Error> {
-        let last = |folder: &Folder| {
+        let last = |root: &Folder| {
+            let folder = crate::generation::serving_folder(root)?;
             Ok::<_, Error>(Reached::of(plan, folder.latest()?.map(|(_, last)| last.read.offsets).unwrap_or_default()))
         };
-        let whole = Folder::open(plan, &Patience::default())?;
+        let whole = Folder::root(plan, &Patience::default())?;
         let parts = whole.of_tables()?.iter().map(last).collect::<Result<Vec<_>, _>>()?;
         let whole = last(&whole)?;
         Ok(parts.into_iter().min_by_key(|part| part.seq).filter(|part| part.seq > whole.seq).unwrap_or(whole))
@@ -64,12 +65,6 @@ impl Reached {
     fn covers(&self, ends: &Reached) -> bool {
         ends.logs.iter().all(|(name, ends)| distance(self.logs.get(name).unwrap_or(&Offsets::new()), ends) == 0)
     }
-}
-
-/// The number of the last manifest in the plan's own checkpoints, and how many deliveries it has.
-pub fn last_commit(plan: &Plan) -> Option<(u64, u64)> {
-    let (number, manifest) = Folder::open(plan, &Patience::default()).ok()?.latest().ok()??;
-    Some((number, manifest.counts.deliveries))
 }
 
 #[derive(Debug, Serialize)]

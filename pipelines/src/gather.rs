@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use foldline_model::budget::{self, Holder};
+use foldline_operators::pile::Pile;
 use foldline_operators::{Tick, Update};
 use foldline_plan::Plan;
-use foldline_sinks::Run;
+use foldline_sinks::Spool;
 
 use crate::engine::Collector;
 use crate::feed::Feed;
@@ -20,16 +22,20 @@ pub(crate) fn keys(plan: &Plan) -> impl Iterator<Item = &[usize]> {
 /// What one worker has of one epoch.
 pub(crate) struct Share {
     /// One for each of [`keys`].
-    pub runs: Vec<Run>,
+    pub runs: Vec<Spool>,
     /// By how many rows each has grown.
     pub growth: Vec<i64>,
     /// Entries of a checkpoint.
-    pub kept: Vec<u8>,
+    pub kept: Pile,
 }
 
 impl Share {
     fn new(plan: &Plan) -> Share {
-        Share { runs: keys(plan).map(Run::new).collect(), growth: keys(plan).map(|_| 0).collect(), kept: Vec::new() }
+        Share {
+            runs: keys(plan).map(Spool::new).collect(),
+            growth: keys(plan).map(|_| 0).collect(),
+            kept: Pile::default(),
+        }
     }
 }
 
@@ -40,7 +46,7 @@ pub(crate) struct Gatherer {
     health: Arc<Health>,
     /// For each output, the first tick whose rows are more than counted.
     wanted_from: Vec<Tick>,
-    tables: Option<Arc<Tables>>,
+    tables: Option<(Arc<Tables>, Holder)>,
     seal: Option<(Tick, Sender<Share>)>,
     /// Up to the seal, and after it.
     shares: [Share; 2],
@@ -62,7 +68,7 @@ impl Gatherer {
             worker,
             health: health.clone(),
             wanted_from: wanted_from.into(),
-            tables: tables.clone(),
+            tables: tables.clone().map(|tables| (tables, feed.budget.holder("the tables that are served"))),
             seal: None,
             shares,
         }
@@ -77,12 +83,12 @@ impl Gatherer {
 
 impl Collector for Gatherer {
     fn collect(&mut self, output: usize, updates: &[Update]) {
-        self.tables.iter().for_each(|tables| tables.collect(output, updates));
+        self.tables.iter().for_each(|(tables, holder)| holder.add(tables.collect(output, updates)));
         let (sealed, wanted_from) = (self.sealed_tick(), self.wanted_from.get(output).copied().unwrap_or(0));
         for (row, tick, copies) in updates {
             let share = &mut self.shares[usize::from(*tick > sealed)];
             let Some(run) = share.runs.get_mut(output) else {
-                share.kept.extend_from_slice(row);
+                self.feed.budget.check(share.kept.push(row, &self.feed.budget));
                 continue;
             };
             share.growth[output] += *copies as i64;
@@ -90,12 +96,14 @@ impl Collector for Gatherer {
                 run.push(row, *copies);
             }
         }
+        let (budget, spools) = (&self.feed.budget, self.shares.iter_mut().flat_map(|share| &mut share.runs));
+        budget.check(Spool::keep_within(spools, budget.share(budget::Share::Rows), budget));
     }
 
     fn reach(&mut self, tick: Option<Tick>) {
         if self.worker == 0 {
             // After a failure, a tick may lack some of its jobs.
-            if let Some((tables, tick)) = self.tables.as_ref().zip(tick).filter(|_| !self.feed.has_failed()) {
+            if let Some(((tables, _), tick)) = self.tables.as_ref().zip(tick).filter(|_| !self.feed.has_failed()) {
                 tables.complete(tick);
             }
             self.health.complete(tick);
@@ -106,7 +114,7 @@ impl Collector for Gatherer {
             self.shares.swap(0, 1);
             // Sorting here uses every core, but holds up the next tick.
             if !self.health.is_following() {
-                share.runs.iter_mut().for_each(Run::sort);
+                share.runs.iter_mut().for_each(Spool::sort);
             }
             let _ = shares.send(share);
         }

@@ -189,6 +189,14 @@ impl Health {
         self.is_following.store(true, Ordering::Release);
     }
 
+    /// For the run of another generation.
+    pub(crate) fn begin_again(&self) {
+        self.is_following.store(false, Ordering::Release);
+        self.patience.begin_again();
+        let mut state = self.lock();
+        (state.logs, state.arrivals) = Default::default();
+    }
+
     pub(crate) fn add_reader(&self, name: &str, read: &Offsets) {
         self.lock().logs.push(Log { name: name.into(), read: read.clone(), committed: read.clone(), ..Log::default() });
     }

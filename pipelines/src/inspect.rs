@@ -8,11 +8,12 @@ use foldline_operators::SavedReject;
 use foldline_operators::saved::{self, Kind};
 use foldline_plan::Plan;
 use foldline_stores::Patience;
-use foldline_stores::series::RecordError;
+
 use serde::Serialize;
 
 use crate::checkpoint::Folder;
 use crate::checkpoint::manifest::{Manifest, Shelf};
+use crate::generation::{Generation, Generations};
 use crate::journal::Journal;
 use crate::{Error, ages, restore};
 
@@ -61,25 +62,14 @@ fn number(row: &Row, column: usize) -> Option<i64> {
 
 impl Inspection {
     pub fn open(plan: Plan) -> Result<Inspection, Error> {
-        let (folder, mut tried) = (Folder::open(&plan, &Patience::default())?, None);
-        loop {
-            let Some((number, manifest)) = folder.latest()?.filter(|(_, manifest)| manifest.epoch > 0) else {
-                let hint = "start the pipeline with `foldline run`, or set `checkpoints` and replay it";
-                return Err(Error::refused(format!("there is no checkpoint in {}", folder.location()), hint));
-            };
-            match folder
-                .read_merged(&manifest, Shelf::Findings)
-                .and_then(|findings| Ok((findings, folder.read_merged(&manifest, Shelf::Steps)?)))
-            {
-                // The writer may have merged a file away in the meantime.
-                Err(RecordError::Damaged { .. }) if tried.replace(number) != Some(number) => {}
-                shelves => {
-                    let (findings, steps) = shelves?;
-                    let journal = Journal::load(&steps, manifest.read.steps_taken);
-                    return Ok(Inspection { plan: plan.into(), folder, manifest, findings, journal });
-                }
-            }
-        }
+        let Generation { plan, folder, .. } = Generations::open(&plan.into(), &Patience::default())?.serving()?;
+        let read = |manifest: Manifest| {
+            let [findings, steps] =
+                [Shelf::Findings, Shelf::Steps].map(|shelf| folder.read_merged(&manifest, shelf, |_| true));
+            let journal = Journal::load(&steps?, manifest.read.steps_taken);
+            Ok(Inspection { plan: plan.clone(), folder: folder.clone(), manifest, findings: findings?, journal })
+        };
+        folder.with_latest(read)?.ok_or_else(|| Error::no_checkpoint(&folder))
     }
 
     /// By aggregate and version.

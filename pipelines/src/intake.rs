@@ -70,6 +70,8 @@ pub(crate) struct Intake<'a> {
     /// Whether the sinks have yet to be given the tables as of the last epoch.
     pub is_unpublished: bool,
     pub tables: Option<&'a Tables>,
+    /// Whether nothing can follow what is being read.
+    pub is_reading_last: bool,
     health: &'a Health,
     saves: bool,
     epochs: Sender<Sealed>,
@@ -105,6 +107,7 @@ impl<'a> Intake<'a> {
             has_news: false,
             is_unpublished: true,
             tables: None,
+            is_reading_last: false,
             health,
             saves,
             epochs,
@@ -172,24 +175,38 @@ impl<'a> Intake<'a> {
                 self.add(Work::Records(Target::Events(self.readers[reader].pass.clone()), chunk))
             }
             Piece::Lost { .. } => Continue(()),
+            Piece::Passed(mark) => {
+                self.reach(reader, mark);
+                Continue(())
+            }
             Piece::Reached(mark) => {
-                match &mark {
-                    Mark::File(file) => {
-                        self.note(Step::File { reader: self.readers[reader].name.clone(), file: file.clone() })
-                    }
-                    Mark::Offsets(offsets) => {
-                        if *offsets != self.readers[reader].position.offsets {
-                            self.has_news = true;
-                            self.tick_began.get_or_insert_with(Instant::now);
-                            self.note_turn(reader);
-                        }
-                        self.health.reach(reader, offsets);
-                    }
-                }
-                self.readers[reader].position.advance(mark);
+                self.reach(reader, mark);
                 self.keep_time()
             }
+            Piece::Between { position, is_final } => {
+                self.add(Work::Order(Order {
+                    task: Task::Retire { is_final: is_final && self.is_reading_last },
+                    reply: None,
+                }))?;
+                self.readers[reader].position.bucket.clone_from(&position);
+                if position.is_some() { self.keep_time() } else { Continue(()) }
+            }
         }
+    }
+
+    fn reach(&mut self, reader: usize, mark: Mark) {
+        match &mark {
+            Mark::File(file) => self.note(Step::File { reader: self.readers[reader].name.clone(), file: file.clone() }),
+            Mark::Offsets(offsets) => {
+                if *offsets != self.readers[reader].position.offsets {
+                    self.has_news = true;
+                    self.tick_began.get_or_insert_with(Instant::now);
+                    self.note_turn(reader);
+                }
+                self.health.reach(reader, offsets);
+            }
+        }
+        self.readers[reader].position.advance(mark);
     }
 
     /// Ends the tick or the epoch if it is time to. Every reader must be at a mark.
@@ -245,6 +262,11 @@ impl<'a> Intake<'a> {
             shares,
             read: Reading {
                 offsets: self.offsets(),
+                buckets: self
+                    .readers
+                    .iter()
+                    .filter_map(|own| Some((own.name.clone(), own.position.bucket.clone()?)))
+                    .collect(),
                 steps_taken: self.journal.taken,
                 repairs: self.repairs,
                 references: digest(self.plan, &self.listings),

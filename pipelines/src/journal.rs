@@ -39,9 +39,12 @@ impl Journal {
         Journal { steps: steps.collect(), taken, unsaved: Vec::new() }
     }
 
-    /// All of `steps` are to be taken again, and to be saved anew.
-    pub fn to_retake(steps: Vec<Step>) -> Journal {
-        Journal { unsaved: (0..steps.len()).collect(), steps, taken: 0 }
+    /// Puts `steps` in the place of those that have not been taken.
+    pub fn retake(&mut self, steps: Vec<Step>) {
+        if self.steps[self.taken..] != steps {
+            self.unsaved.extend(self.taken..self.steps.len().max(self.taken + steps.len()));
+            self.steps.splice(self.taken.., steps);
+        }
     }
 
     /// For a rebuild: all steps, and then the `offsets` that the logs have reached since.
@@ -69,7 +72,11 @@ impl Journal {
     pub fn take_unsaved(&mut self) -> Vec<u8> {
         let mut entries = Vec::new();
         for index in std::mem::take(&mut self.unsaved) {
-            let value = serde_json::to_vec(&self.steps[index]).expect("steps have only text keys");
+            let value = self
+                .steps
+                .get(index)
+                .map(|step| serde_json::to_vec(step).expect("steps have only text keys"))
+                .unwrap_or_default();
             Entry::new(Kind::Step, 0, &(index as u64).to_be_bytes(), &value).write(&mut entries);
         }
         entries

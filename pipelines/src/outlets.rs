@@ -1,22 +1,29 @@
 //! Brings each sink from the epoch that it holds to the one that has been committed, exactly once.
 
+use std::sync::Arc;
+
+use foldline_model::budget::Budget;
 use foldline_plan::Plan;
-use foldline_sinks::{Changes, Connector, Epoch, SinkError};
+use foldline_sinks::{Connector, Delta, Epoch, SinkError};
 use foldline_stores::Patience;
 use foldline_stores::manifest::{Cursor, SourcePosition};
+use parking_lot::Mutex;
 
 use crate::Error;
+use crate::checkpoint::manifest::Reading;
+use crate::journal::Step;
 
 /// An epoch as all sinks share it. Its tables are by their positions in the plan's outputs.
 pub(crate) struct Publication<'a> {
     pub cursor: Option<Cursor>,
-    pub changes: &'a [Changes],
-    /// For the outputs of sinks that need them, unless they are just the changes.
-    pub wholes: &'a [Option<Changes>],
+    pub changes: &'a [Delta],
+    /// For the sinks that need them. Empty if they are just the changes.
+    pub wholes: &'a [Delta],
     pub is_last: bool,
     pub sources: &'a [SourcePosition],
     pub counts: serde_json::Value,
     pub threads: usize,
+    pub budget: &'a Arc<Budget>,
 }
 
 /// Fails if this run has been fenced.
@@ -34,17 +41,21 @@ pub(crate) struct Outlet {
 }
 
 impl Outlet {
+    fn new(name: &str, outputs: Vec<usize>, connector: Box<dyn Connector>, patience: &Patience) -> Outlet {
+        Outlet {
+            name: name.into(),
+            outputs,
+            connector,
+            cursor: None,
+            needs_whole: true,
+            is_taken_over: false,
+            patience: patience.clone(),
+        }
+    }
+
     pub fn open_all(plan: &Plan, patience: &Patience) -> Result<Vec<Outlet>, Error> {
         let open = |sink: &foldline_plan::sink::Sink| {
-            Ok(Outlet {
-                name: sink.name.clone(),
-                outputs: sink.outputs.clone(),
-                connector: foldline_sinks::connect(plan, sink, patience)?,
-                cursor: None,
-                needs_whole: true,
-                is_taken_over: false,
-                patience: patience.clone(),
-            })
+            Ok(Outlet::new(&sink.name, sink.outputs.clone(), foldline_sinks::connect(plan, sink, patience)?, patience))
         };
         plan.sinks.iter().map(open).collect()
     }
@@ -80,10 +91,8 @@ impl Outlet {
     }
 
     fn epoch<'a>(&self, publication: &Publication<'a>) -> Epoch<'a> {
-        let Publication { changes, wholes, is_last, sources, threads, .. } = *publication;
-        let table = |&output: &usize| {
-            wholes.get(output).and_then(Option::as_ref).filter(|_| self.needs_whole).unwrap_or(&changes[output])
-        };
+        let Publication { changes, wholes, is_last, sources, threads, budget, .. } = *publication;
+        let table = |&output: &usize| wholes.get(output).filter(|_| self.needs_whole).unwrap_or(&changes[output]);
         let (cursor, counts) = (publication.cursor.clone(), publication.counts.clone());
         Epoch {
             cursor,
@@ -93,11 +102,17 @@ impl Outlet {
             sources,
             counts,
             threads,
+            budget,
         }
     }
 
-    pub fn observe(&mut self, changes: &[Changes]) {
-        self.connector.observe(&self.outputs.iter().map(|&output| &changes[output]).collect::<Vec<_>>());
+    pub fn observe(&mut self, changes: &[Delta], budget: &Budget) -> std::io::Result<()> {
+        for (table, &output) in self.outputs.iter().enumerate() {
+            for piece in self.connector.observes(table).then(|| changes[output].pieces(budget)).into_iter().flatten() {
+                self.connector.observe(table, &*piece?);
+            }
+        }
+        Ok(())
     }
 
     /// Fails unless the sink holds what `expected` says, or nothing of what it holds is needed.
@@ -134,5 +149,42 @@ impl Outlet {
                 outlet.expect(&before).and_then(|()| Ok(outlet.connector.maintain(is_last)?))
             }),
         }
+    }
+}
+
+/// Keeps all of a run's tables for its caller, and how far the run has read.
+#[derive(Clone, Default)]
+pub(crate) struct Capture(Arc<Mutex<(Vec<Delta>, Reading, Vec<Step>)>>);
+
+impl Capture {
+    pub fn outlet(&self, plan: &Plan) -> Outlet {
+        Outlet::new("", (0..plan.outputs.len()).collect(), Box::new(self.clone()), &Patience::default())
+    }
+
+    pub fn note_read(&self, read: &Reading) {
+        self.0.lock().1 = read.clone();
+    }
+
+    pub fn note_steps(&self, steps: &[Step]) {
+        self.0.lock().2 = steps.into();
+    }
+
+    pub fn take(&self) -> (Vec<Delta>, Reading, Vec<Step>) {
+        std::mem::take(&mut self.0.lock())
+    }
+}
+
+impl Connector for Capture {
+    fn cursor(&mut self) -> Result<Option<Cursor>, SinkError> {
+        Ok(None)
+    }
+
+    fn take_over(&mut self) -> Result<Option<Cursor>, SinkError> {
+        Ok(None)
+    }
+
+    fn switch(&mut self, epoch: &Epoch) -> Result<(), SinkError> {
+        self.0.lock().0 = epoch.tables.iter().copied().cloned().collect();
+        Ok(())
     }
 }

@@ -1,18 +1,15 @@
 //! One reader for each pass over a source: where it starts, and what it has ahead.
 
-use std::collections::{HashMap, HashSet};
-
 use foldline_operators::decode::Pass;
 use foldline_plan::Plan;
 use foldline_plan::source::Medium;
-use foldline_sources::Connector;
-use foldline_stores::Patience;
+
 use foldline_stores::manifest::SourcePosition;
 use foldline_stores::position::{Mark, Position};
 
 use crate::checkpoint::manifest::Reading;
 use crate::journal::{Journal, Step};
-use crate::{Error, passes};
+use crate::passes;
 
 pub(crate) struct Reader {
     /// The source's name, with a number after it for a further pass.
@@ -42,13 +39,17 @@ pub(crate) fn readers(plan: &Plan, read: &Reading, journal: &Journal) -> Vec<Rea
             }
         };
         let files = journal.steps[..journal.taken].iter().filter_map(own).collect();
-        let position = Position { files, offsets: read.offsets.get(&name).cloned().unwrap_or_default() };
+        let position = Position {
+            files,
+            offsets: read.offsets.get(&name).cloned().unwrap_or_default(),
+            bucket: read.buckets.get(&name).cloned(),
+        };
         readers.push(Reader { name, pass, position });
     }
     readers
 }
 
-pub(crate) fn describe(name: &str, url: String, Position { files, offsets }: &Position) -> SourcePosition {
+pub(crate) fn describe(name: &str, url: String, Position { files, offsets, .. }: &Position) -> SourcePosition {
     let last = files[files.len().saturating_sub(SourcePosition::FILES)..].into();
     SourcePosition { name: name.into(), url, file_count: files.len() as u64, files: last, offsets: offsets.clone() }
 }
@@ -76,46 +77,4 @@ impl Reader {
             );
         }
     }
-
-    /// Also gives what lies ahead of it now.
-    pub fn connect(
-        &self,
-        plan: &Plan,
-        is_rebuild: bool,
-        patience: &Patience,
-    ) -> Result<(Box<dyn Connector>, Vec<Mark>), Error> {
-        let mut connector = foldline_sources::connect(
-            &plan.name,
-            &plan.sources[self.pass.source],
-            &self.position,
-            is_rebuild,
-            patience,
-        )?;
-        let ahead = connector.ahead()?;
-        Ok((connector, ahead))
-    }
-}
-
-/// The steps that a rebuild can take again: of the files, those that are still there, each once and as it is now.
-pub(crate) fn still_possible(steps: Vec<Step>, readers: &[Reader], ahead: &[Vec<Mark>]) -> Vec<Step> {
-    let mut present = HashMap::new();
-    for (reader, marks) in readers.iter().zip(ahead) {
-        present.extend(marks.iter().filter_map(|mark| {
-            if let Mark::File(file) = mark { Some(((reader.name.clone(), file.path.clone()), file)) } else { None }
-        }));
-    }
-    let mut seen = HashSet::new();
-    let possible = steps.into_iter().filter_map(|step| {
-        let Step::File { reader, file } = step else { return Some(step) };
-        let key = Some((reader.clone(), file.path.clone())).filter(|key| seen.insert(key.clone()))?;
-        if !present.contains_key(&key) {
-            tracing::warn!(
-                source = reader,
-                file = file.path,
-                "a file that was read before the rebuild is no longer there"
-            );
-        }
-        Some(Step::File { reader, file: (*present.get(&key)?).clone() })
-    });
-    possible.collect()
 }

@@ -15,7 +15,7 @@ use foldline_stores::Patience;
 use foldline_stores::position::{Mark, SourceFile};
 
 use crate::feed::{Feed, Target, Work};
-use crate::ingest::{Bound, Decoders};
+use crate::shipping::Decoders;
 
 pub(crate) struct ReferenceReader<'a> {
     pub index: usize,
@@ -60,15 +60,11 @@ impl<'a> ReferenceReader<'a> {
 
     /// How the files of `listing` differ from what was read before. After an error, nothing has changed.
     pub fn difference(&mut self, listing: Vec<SourceFile>) -> Result<Work, SourceError> {
-        let (target, mut decoders) = (Target::Reference(self.index), Decoders::new(self.plan));
+        let (index, mut decoders) = (self.index, Decoders::new(self.plan, &Default::default()));
         let mut now = <[HashMap<Row, isize>; 2]>::default();
         let mut decode = |chunk: Chunk| {
             for records in chunk.batches {
-                let records = records?;
-                let Bound::Reference(_, decoder) = decoders.get(&target, &records)? else {
-                    unreachable!("a reference table has a reference decoder")
-                };
-                for (now, rows) in now.iter_mut().zip(<[_; 2]>::from(decoder.decode(&records))) {
+                for (now, rows) in now.iter_mut().zip(decoders.reference(index, &records?)?) {
                     rows.into_iter().for_each(|row| *now.entry(row).or_default() += 1);
                 }
             }

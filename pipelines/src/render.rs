@@ -19,8 +19,10 @@ use foldline_plan::sink::{Content, Findings};
 use foldline_plan::tap::Tap;
 use timely::dataflow::Scope;
 
+use crate::cluster::post;
 use crate::feed::Feed;
 use crate::ingest::ingest;
+use crate::meter::Meter;
 
 struct Tables<'scope, 'plan> {
     scope: Scope<'scope, Tick>,
@@ -114,10 +116,16 @@ pub(crate) fn render<'scope>(
     scope: Scope<'scope, Tick>,
     plan: &Arc<Plan>,
     feed: &Arc<Feed>,
-    saves: bool,
+    meter: &Meter,
 ) -> Rendered<'scope> {
     let ingested = ingest(scope, plan, feed);
-    let folded = fold(ingested.parcels, plan, saves);
+    let (saves, begin) = (feed.setup.saves, |kind: &str, name: &str| {
+        meter.begin(scope.worker(), &feed.budget, &format!("the {kind} `{name}`"))
+    });
+    let folded = fold(ingested.parcels, plan, (saves, feed.setup.lens.cut), &feed.budget, post::relay(feed));
+    if feed.setup.team.is_some() {
+        post::deliver(folded.notes, feed);
+    }
     let vault =
         saves.then(|| Rc::new(Vault { restored: ingested.kept, saved: RefCell::default(), roots: RefCell::default() }));
     let errors = Rc::new(RefCell::new(vec![ingested.errors]));
@@ -128,11 +136,13 @@ pub(crate) fn render<'scope>(
             tables.views.push((concatenate(scope, None), None));
             continue;
         }
+        begin("view", &view.table.name);
         let stage = tables.relation(&view.relation, &view.table.name);
         let keeper = stage.keeper.clone();
         tables.views.push((stage.finish(), keeper));
     }
     let reconciled = plan.reconciliations.iter().enumerate().map(|(position, each)| {
+        begin("reconciliation", &each.name);
         let expected = each.expected.as_ref().map(|expected| tables.relation(expected, &each.name).kept());
         let reconciled = reconcile(each, position, expected, tables.relation(&each.actual, &each.name).kept());
         (reconciled.breaks, reconciled.tolerated)

@@ -6,6 +6,7 @@ use foldline_operators::order::{Order, Reply, Task};
 pub use foldline_operators::order::{Repair, Version};
 use foldline_operators::parcel::Delivery;
 use foldline_plan::Plan;
+use foldline_plan::purpose::Cut;
 use foldline_stores::block_on;
 use foldline_stores::series::Series;
 use serde::{Deserialize, Serialize};
@@ -31,11 +32,17 @@ pub struct Decision {
 pub(crate) struct Repairs {
     plan: Arc<Plan>,
     series: Series,
+    /// Those that were recorded after this time, in microseconds, do nothing.
+    until: i64,
 }
 
 impl Repairs {
     pub fn new(plan: &Arc<Plan>, folder: &Folder) -> Repairs {
-        Repairs { plan: plan.clone(), series: folder.repairs() }
+        Repairs { plan: plan.clone(), series: folder.repairs(), until: i64::MAX }
+    }
+
+    pub fn as_of(self, cut: Option<Cut>) -> Repairs {
+        Repairs { until: if let Some(Cut::Recorded(time)) = cut { time } else { i64::MAX }, ..self }
     }
 
     pub fn get(&self, number: u64) -> Result<Option<Decision>, Error> {
@@ -47,12 +54,17 @@ impl Repairs {
     }
 
     /// Waits until the workers have come to it, since they hold the records that it may deliver again.
-    pub fn apply(&self, Decision { number, reason, repair, .. }: Decision, intake: &mut Intake) {
+    pub fn apply(&self, Decision { number, reason, repair, recorded_at, .. }: Decision, intake: &mut Intake) {
         let ((reply, replies), is_new) = (mpsc::sync_channel(0), !intake.journal.is_retaking());
         // A rebuild by mended rules has no poison left to redrive.
-        let is_needed = is_new || !matches!(repair, Repair::Redrive { .. });
+        let lens = &intake.feed.setup.lens;
+        let is_needed =
+            (is_new || !matches!(repair, Repair::Redrive { .. })) && lens.only.is_none() && lens.cut.is_none();
         intake.note(Step::Repair(number));
         intake.repairs = number;
+        if recorded_at * 1000 > self.until {
+            return;
+        }
         let _ = intake.add(Work::Order(Order { task: Task::Repair { number, repair, reason }, reply: Some(reply) }));
         let (mut subjects, mut records) = (0, Vec::new());
         for reply in replies {
@@ -63,7 +75,7 @@ impl Repairs {
         }
         match subjects {
             0 if is_needed => tracing::warn!(number, "a repair changed nothing: what it names is not open"),
-            _ if is_new => tracing::info!(number, subjects, "applied a repair"),
+            _ if is_new && is_needed => tracing::info!(number, subjects, "applied a repair"),
             _ => {}
         }
         records.sort_by_key(|again| (again.aggregate, again.rank));

@@ -8,6 +8,7 @@ use foldline_model::records::Records;
 use foldline_operators::decode::Pass;
 use foldline_operators::order::Again;
 use foldline_operators::parcel::Delivery;
+use foldline_operators::pile::Pile;
 use foldline_operators::saved::{self, Kind};
 use foldline_operators::saved_parked;
 use foldline_plan::Plan;
@@ -25,7 +26,7 @@ pub(crate) fn layouts(findings: &[u8]) -> Layouts {
         .collect()
 }
 
-/// `findings` is that shelf, merged.
+/// `findings` is that shelf, merged, without the parked events.
 pub(crate) fn restore(
     plan: &Arc<Plan>,
     folder: &Folder,
@@ -39,19 +40,24 @@ pub(crate) fn restore(
         }
     }
     for kind in [Kind::Layout, Kind::Reject] {
-        let mut entries = Vec::new();
-        saved::entries(findings).filter(|entry| entry.kind == kind).for_each(|entry| entry.write(&mut entries));
-        let _ = feed.add(Work::Saved(entries.into()));
+        let _ = feed.add(Work::Saved(saved::select(findings, |own| own == kind).into()));
     }
-    let (layouts, mut parked) = (layouts(findings), Vec::new());
-    for entry in saved::entries(findings).filter(|entry| entry.kind == Kind::Parked) {
-        let aggregate = plan.aggregates.iter().position(|aggregate| saved::root(&aggregate.name) == entry.root);
-        let events = aggregate.and_then(|aggregate| saved_parked(entry, aggregate, &layouts));
-        parked.extend(events.ok_or_else(|| folder.manifests.damaged("", "a parked event cannot be read"))?);
+    let (layouts, mut pile) = (layouts(findings), Pile::default());
+    for file in (manifest.counts.parked > 0).then(|| folder.read_shelf(manifest, Shelf::Findings)).into_iter().flatten()
+    {
+        pile.push(&saved::select(&file?, |kind| kind == Kind::Parked), &feed.budget)?;
     }
-    // Only the rivals for one version have an order among them.
-    parked.sort_by_key(|again| (again.aggregate, again.rank, Arc::as_ptr(again.evidence.layout())));
-    let _ = deliver_again(plan, parked, Delivery::Restored, feed);
+    for part in pile.into_parts(true) {
+        let mut parked = Vec::new();
+        for entry in saved::entries(&part?.bytes) {
+            let aggregate = plan.aggregates.iter().position(|aggregate| saved::root(&aggregate.name) == entry.root);
+            let events = aggregate.and_then(|aggregate| saved_parked(entry, aggregate, &layouts));
+            parked.extend(events.ok_or_else(|| folder.manifests.damaged("", "a parked event cannot be read"))?);
+        }
+        // Only the rivals for one version have an order among them.
+        parked.sort_by_key(|again| (again.aggregate, again.rank, Arc::as_ptr(again.evidence.layout())));
+        let _ = deliver_again(plan, parked, Delivery::Restored, feed);
+    }
     Ok(())
 }
 

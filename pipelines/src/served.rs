@@ -117,9 +117,10 @@ impl Tables {
         self.pending.lock().ends.push_back((tick, reached));
     }
 
-    pub(crate) fn collect(&self, output: usize, updates: &[Update]) {
+    /// Gives about how many bytes the tables grow by.
+    pub(crate) fn collect(&self, output: usize, updates: &[Update]) -> isize {
         if self.plan.served.iter().all(|served| served.output != output) {
-            return;
+            return 0;
         }
         let (Table { key, is_unique, .. }, mut buffer) = (&self.plan.outputs[output].table, Vec::new());
         for same in updates.chunk_by(|left, right| left.1 == right.1) {
@@ -135,6 +136,7 @@ impl Tables {
             let mut changes: Vec<_> = same.iter().map(change).collect();
             self.pending.lock().changes.entry(same[0].1).or_default().append(&mut changes);
         }
+        updates.iter().map(|(row, _, copies)| (row.len() + 2 * size_of::<(Row, Copies)>()) as isize * copies).sum()
     }
 
     /// All changes of the ticks before `frontier` have been collected.

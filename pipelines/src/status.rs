@@ -26,13 +26,16 @@ impl Inspection {
     /// How far the reader is behind its source, and the source's archive behind that.
     fn lag(&self, reader: &Reader, troubles: &mut Vec<Trouble>) -> Result<Lag, Error> {
         let mut lag = Lag { name: reader.name.clone(), ..Lag::default() };
-        for mark in reader.connect(&self.plan, false, &Patience::default())?.1 {
+        let source = &self.plan.sources[reader.pass.source];
+        for mark in foldline_sources::connect(&self.plan.name, source, &reader.position, false, &Patience::default())?
+            .ahead()?
+        {
             let Mark::Offsets(ends) = mark else {
                 lag.files += 1;
                 continue;
             };
             lag.events = distance(&reader.position.offsets, &ends);
-            let Medium::Kafka(topics) = &self.plan.sources[reader.pass.source].medium else { continue };
+            let Medium::Kafka(topics) = &source.medium else { continue };
             let all = Client::connect(&topics.connection.uncommitted(), None)
                 .and_then(|client| client.extent(&topics.names, TIMEOUT));
             if let held @ 1.. = distance(&ends, &all.map_err(SourceError::from)?)

@@ -12,10 +12,16 @@ use serde::Serialize;
 
 use crate::tally::{Bag, Tally};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Summary {
     #[serde(flatten)]
     pub counts: Counts,
+    /// If the run has checkpoints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<String>,
+    /// Whether the generation has ever reached the end of its input.
+    #[serde(skip)]
+    pub has_caught_up: bool,
     /// The deliveries that a checkpoint did not have yet.
     pub new_deliveries: u64,
     pub gaps: u64,
@@ -26,6 +32,9 @@ pub struct Summary {
     /// The number of rows of each table that was collected.
     pub tables: BTreeMap<String, u64>,
     pub seconds: f64,
+    /// What the processes of a cluster have sent one another. One that is not the first knows only its own, and no count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exchanged_bytes: Option<u64>,
     /// A row of each findings table that has an open one, with the names of its columns.
     #[serde(skip)]
     pub examples: Vec<(Findings, BTreeMap<String, String>)>,
@@ -68,8 +77,15 @@ impl Summary {
                 .map(|(output, rows)| (output.table.name.clone(), *rows as u64))
                 .collect(),
             seconds: took.as_secs_f64(),
+            exchanged_bytes: None,
+            generation: None,
+            has_caught_up: false,
             examples: Findings::ALL.into_iter().filter_map(example).collect(),
         }
+    }
+
+    pub(crate) fn of_follower(sent: u64) -> Summary {
+        Summary { exchanged_bytes: Some(sent), ..Summary::default() }
     }
 
     pub fn has_findings(&self) -> bool {

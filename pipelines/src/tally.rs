@@ -7,7 +7,7 @@ use foldline_model::{Datum, Row};
 use foldline_operators::findings::is_resolved;
 use foldline_plan::Plan;
 use foldline_plan::sink::Findings as Kind;
-use foldline_sinks::Changes;
+use foldline_sinks::Delta;
 
 use crate::ages::Ages;
 use crate::gather::keys;
@@ -52,27 +52,26 @@ impl Tally {
     }
 
     /// Takes an epoch's changes to the outputs and the tolerated differences, and gives those to the outputs' tables.
-    pub fn update(&mut self, plan: &Plan, mut changes: Vec<Changes>, now: Option<i64>) -> Vec<Changes> {
-        changes
-            .pop()
-            .iter()
-            .flat_map(Changes::iter)
-            .for_each(|(row, copies)| self.tolerated.add(Row::new(row), copies));
-        changes[Kind::Errors as usize].iter().for_each(|(row, copies)| self.errors.add(Row::new(row), copies));
-        for (row, copies) in changes[Kind::Rejects as usize].iter() {
+    pub fn update(&mut self, plan: &Plan, mut changes: Vec<Delta>, now: Option<i64>) -> std::io::Result<Vec<Delta>> {
+        for tolerated in changes.pop().map(|tolerated| tolerated.whole()).transpose()?.iter() {
+            tolerated.iter().for_each(|(row, copies)| self.tolerated.add(Row::new(row), copies));
+        }
+        changes[Kind::Errors as usize].whole()?.iter().for_each(|(row, copies)| self.errors.add(Row::new(row), copies));
+        for (row, copies) in changes[Kind::Rejects as usize].whole()?.iter() {
             let row = Row::pack(Unpack::new(row).take(REJECT_COLUMNS).chain([Datum::Null]));
             if !is_resolved(&row) {
                 self.rejects.add(row, copies);
             }
         }
         let aged = [Kind::Gaps as usize, Kind::Breaks as usize];
-        let tables = self.ages.update(
-            aged.map(|output| &changes[output]),
-            aged.map(|output| &plan.outputs[output].table.key[..]),
-            now,
-        );
-        aged.into_iter().zip(tables).for_each(|(output, table)| changes[output] = table);
-        changes
+        let (keys, [gaps, breaks]) =
+            (aged.map(|output| &plan.outputs[output].table.key[..]), aged.map(|output| changes[output].whole()));
+        let tables = self.ages.update([&*gaps?, &*breaks?], keys, now);
+        aged.into_iter()
+            .zip(keys)
+            .zip(tables)
+            .for_each(|((output, key), table)| changes[output] = Delta::of(key, table));
+        Ok(changes)
     }
 
     pub fn findings(&self) -> Findings {

@@ -162,6 +162,11 @@ impl Aggregate {
         Ok(expr)
     }
 
+    /// The columns of its applied events: the envelope, the payload and the state.
+    pub fn event_fields(&self) -> [Vec<FieldRef>; 3] {
+        [self.envelope.clone(), self.payload.iter().map(|part| part.field.clone()).collect(), self.state.fields.clone()]
+    }
+
     fn events_listing(&self, index: usize) -> Listing {
         let payload: Vec<_> = self.payload.iter().map(|part| part.field.clone()).collect();
         let mut names = Namespace::of(&self.envelope);

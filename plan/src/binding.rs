@@ -6,6 +6,7 @@ use foldline_model::convert::Convert;
 use foldline_model::types::{self, TEXT, fold_case};
 use foldline_model::{Arena, Datum, Expr};
 
+use crate::copies;
 use crate::mistake::Problem;
 use crate::source::{PayloadSource, RecordFormula, Source, envelope};
 use crate::sql::{Namespace, Path};
@@ -122,9 +123,16 @@ pub enum Payload {
     Json(Expr),
     /// Named values.
     Fields(Vec<(String, Typed)>),
+    /// Typed copies, by their names.
+    Copies(Vec<(String, Expr)>),
 }
 
 impl Payload {
+    pub fn copy(values: &[(String, Expr)], field: &FieldRef) -> Expr {
+        let name = copies::name_of(field);
+        values.iter().find(|value| value.0 == name).map_or(Expr::literal(Datum::Null), |value| value.1.clone())
+    }
+
     /// The expression for a declared field among named values. A type that cannot convert gives errors.
     pub fn field(values: &[(String, Typed)], field: &FieldRef) -> Expr {
         let Some((_, (value, from))) =
@@ -149,6 +157,8 @@ pub struct Binding {
     /// One for each of the source's envelope columns; NULL for those that nothing reads.
     pub envelope: Vec<Expr>,
     pub payload: Payload,
+    /// For typed copies, the hashes of the event ids.
+    pub id_hashes: Option<Expr>,
 }
 
 pub(crate) struct Binder<'a> {
@@ -266,7 +276,28 @@ pub(crate) fn about(name: &str) -> impl Fn(Problem) -> Problem {
 }
 
 impl Source {
+    /// Copies have their types already, and have passed the filter.
+    fn bind_copies(&self, schema: &Schema) -> Binding {
+        let mut leaves = Leaves::default();
+        let columns =
+            schema.fields().iter().enumerate().map(|(index, field)| (field.name().clone(), leaves.column(vec![index])));
+        let columns: Vec<_> = columns.collect();
+        let named = |name: &str| columns.iter().find(|column| column.0 == name).map(|column| column.1.clone());
+        let envelope =
+            self.envelope.iter().map(|column| named(column.field.name()).unwrap_or(Expr::literal(Datum::Null)));
+        Binding {
+            leaves,
+            filter: None,
+            envelope: envelope.collect(),
+            id_hashes: named(copies::EVENT_HASH),
+            payload: Payload::Copies(columns),
+        }
+    }
+
     pub fn bind(&self, schema: &Schema) -> Result<Binding, Problem> {
+        if schema.metadata().contains_key(copies::EVENT_HASH) {
+            return Ok(self.bind_copies(schema));
+        }
         crate::sql::with_deep_stack(|| {
             let mut binder = Binder::new(schema);
             let mut columns = Vec::new();
@@ -293,7 +324,7 @@ impl Source {
             });
             let filter = filter.transpose().map_err(about("filter"))?;
             let payload = binder.payload(self).map_err(about("payload"))?;
-            Ok(Binding { leaves: binder.leaves, filter, envelope: columns, payload })
+            Ok(Binding { leaves: binder.leaves, filter, envelope: columns, payload, id_hashes: None })
         })
     }
 }

@@ -132,6 +132,20 @@ pub struct Files {
 impl Files {
     pub(crate) const KEYS: [&str; 6] = ["url", "format", "delimiter", "header", "columns", "poll_interval"];
 
+    /// Where its paths start, and the pattern that they must match. A path that exists is no pattern.
+    pub fn root(&self) -> (&Location, Option<&GlobMatcher>) {
+        let is_spelled_out = matches!(&self.location, Location::Local(path) if path.exists());
+        self.glob
+            .as_ref()
+            .filter(|_| !is_spelled_out)
+            .map_or((&self.location, None), |(root, pattern)| (root, Some(pattern)))
+    }
+
+    /// A pattern that matches a folder takes everything in it.
+    pub fn wants(pattern: Option<&GlobMatcher>, path: &Path) -> bool {
+        pattern.is_none_or(|pattern| path.ancestors().any(|path| path != "" && pattern.is_match(path)))
+    }
+
     /// `column_names` is asked only if the files have no header.
     pub(crate) fn read(section: &Section, column_names: impl FnOnce() -> Vec<String>) -> Files {
         let url = section.require("url", "url = \"events/\"");

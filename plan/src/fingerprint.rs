@@ -89,7 +89,7 @@ fn hash(text: &str) -> String {
 }
 
 /// Of those of a table's `keys` that are given and not empty.
-fn digest(entry: Entry, keys: &[&str]) -> String {
+pub(crate) fn digest(entry: Entry, keys: &[&str]) -> String {
     let given = keys.iter().filter_map(|key| Some((key, spell(entry.get(key)?))));
     hash(&given.filter(|(_, text)| text != "{}").map(|(key, text)| format!("{key}={text};")).collect::<String>())
 }
@@ -134,6 +134,10 @@ impl Fingerprint {
             print.events.insert(entry.name.into(), events.collect());
         }
         print
+    }
+
+    pub fn has_source(&self, name: &str) -> bool {
+        self.sections.contains_key(&format!("sources.{name}"))
     }
 
     /// Of everything that one aggregate's state depends on.

@@ -6,6 +6,7 @@
 pub mod aggregate;
 pub mod binding;
 pub mod command;
+pub mod copies;
 mod declare;
 mod document;
 pub mod files;
@@ -15,10 +16,12 @@ pub mod log;
 pub mod mistake;
 mod optimize;
 mod places;
+pub mod purpose;
 pub mod reconcile;
 pub mod relation;
 pub mod route;
 mod rule;
+mod rules;
 pub mod served;
 pub mod service;
 pub mod sink;
@@ -40,6 +43,7 @@ use crate::document::{Document, Entry};
 use crate::files::Location;
 use crate::fingerprint::Fingerprint;
 use crate::mistake::Mistakes;
+use crate::purpose::{Cut, Purpose};
 use crate::reconcile::Reconciliation;
 use crate::served::{Known, Served};
 use crate::service::Service;
@@ -73,19 +77,25 @@ pub struct Plan {
     pub service: Service,
     /// The findings come first.
     pub served: Vec<Served>,
+    /// What the tables are as of, if not the present.
+    pub cut: Option<Cut>,
+    pub options: Options,
+    /// The file that it was read from, and its text.
+    origin: (PathBuf, String),
 }
 
 /// Inside the checkpoints, it has those of the plans that compute just some tables.
 pub const TABLES_FOLDER: &str = "tables";
 
 /// What the command line adds to a pipeline file.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
     /// By default `.foldline/NAME`, beside the file.
     pub data: Option<PathBuf>,
     /// If there are any, the plan computes just these, and has checkpoints of its own.
     pub tables: Vec<String>,
     pub serves: bool,
+    pub purpose: Purpose,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -125,7 +135,8 @@ impl Plan {
     }
 
     fn parse_with(text: &str, path: &Path, environment: Environment, options: &Options) -> Result<Plan, Mistakes> {
-        sql::with_deep_stack(|| Document::read(text, path, environment, |root| Plan::read(root, options)))
+        let read = |root: Entry| Plan { origin: (path.into(), text.into()), ..Plan::read(root, options) };
+        sql::with_deep_stack(|| Document::read(text, path, environment, read))
     }
 
     fn read(root: Entry, options: &Options) -> Plan {
@@ -185,7 +196,7 @@ impl Plan {
             view::keep_only(&inputs.collect::<Vec<_>>(), &mut views, &mut reconciliations);
             sinks.retain(|entry| sink::keeps_to(*entry, &chosen));
         }
-        let (sinks, mut outputs) = sink::read_all(&sinks, &name, &aggregates, &catalog);
+        let (mut sinks, mut outputs) = sink::read_all(&sinks, &name, &aggregates, &catalog);
         let (service, unserved) = (Service::read(&root, &aggregates, &sources), outputs.len());
         let known =
             Known { aggregates: &aggregates, views: &views, reconciliations: &reconciliations, catalog: &catalog };
@@ -196,6 +207,14 @@ impl Plan {
             outputs.truncate(unserved);
         }
 
+        let parts = purpose::Parts {
+            views: &mut views,
+            reconciliations: &mut reconciliations,
+            outputs: &mut outputs,
+            sinks: &mut sinks,
+            served: &mut served,
+        };
+        options.purpose.shape(root.entry, &aggregates, &catalog, parts);
         let relations = (views.iter_mut().filter(|view| !view.is_idle).map(|view| &mut view.relation))
             .chain(reconciliations.iter_mut().flat_map(Reconciliation::relations))
             .chain(outputs.iter_mut().filter_map(Output::relation));
@@ -211,6 +230,8 @@ impl Plan {
                     "list it in an aggregate's `from`, or remove it",
                 );
             }
+            source.envelope[source::envelope::RECORDED_AT].used |=
+                matches!(options.purpose.cut(), Some(Cut::Recorded(_)));
             source.serve(aggregates.iter().filter(|aggregate| aggregate.sources.contains(&index)));
         }
         let mut plan = Plan {
@@ -230,10 +251,17 @@ impl Plan {
             data,
             service,
             served,
+            cut: options.purpose.cut(),
+            options: options.clone(),
+            origin: Default::default(),
         };
         places::keep_apart(&root, &plan);
         if !root.entry.has_mistakes() {
             plan.fingerprint = Fingerprint::read(&root, &plan);
+            source_entries
+                .into_iter()
+                .enumerate()
+                .for_each(|(index, entry)| plan.sources[index].copies = copies::Copies::of(entry, &plan, index));
         }
         plan
     }

@@ -21,7 +21,7 @@ pub(crate) enum Place {
 }
 
 impl Problem {
-    pub(crate) fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+    pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Problem { message: message.into(), hint: hint.into(), place: Place::Start }
     }
 

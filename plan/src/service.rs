@@ -104,10 +104,14 @@ fn audit(entry: Option<Entry>, commands: &[Command]) -> Vec<(String, Option<Dura
 /// The log that an aggregate's commands append to. They must see the events that its tables see, and as those do.
 fn log_of(entry: Entry, aggregate: &Aggregate, sources: &[Source], root: &Section) -> Option<usize> {
     let log = match aggregate.sources[..] {
-        [log] if sources[log].is_log => log,
+        [ref before @ .., log]
+            if sources[log].is_log && before.iter().all(|&own| matches!(sources[own].medium, Medium::Files(_))) =>
+        {
+            log
+        }
         _ if !aggregate.has_all_sources => return None,
         _ => {
-            let message = "an aggregate with commands reads one source, of type \"log\"";
+            let message = "an aggregate with commands reads one source of type \"log\", and before it only files";
             entry.get("from")?.fail(message, "a command must see every event of its aggregate");
             return None;
         }

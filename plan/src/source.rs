@@ -6,8 +6,9 @@ use foldline_model::{Datum, Expr};
 
 use crate::aggregate::{Aggregate, WRITTEN};
 use crate::binding::{Needs, Requirement};
+use crate::copies::Copies;
 use crate::document::{Entry, Section};
-use crate::files::Files;
+use crate::files::{Files, Location};
 use crate::kafka::{Attribute, Connection, Topics};
 use crate::log::{self, Database};
 use crate::mistake::Problem;
@@ -21,6 +22,7 @@ pub mod envelope {
     pub const EVENT_TYPE: usize = 3;
     pub const SCHEMA_VERSION: usize = 4;
     pub const OCCURRED_AT: usize = 5;
+    pub const RECORDED_AT: usize = 6;
 }
 
 pub(crate) fn standard_envelope() -> Vec<FieldRef> {
@@ -149,6 +151,7 @@ pub struct Source {
     pub needs_schema_version: bool,
     /// The columns that a connector must read.
     pub needs: Needs,
+    pub copies: Copies,
     pub(crate) filter: Option<RecordFormula>,
     pub(crate) payload: PayloadSource,
 }
@@ -213,10 +216,25 @@ impl Source {
             envelope,
             needs_schema_version: false,
             needs: Needs::default(),
+            copies: Copies::default(),
             filter: section.get("filter").and_then(|entry| entry.parse(formula)),
             payload,
             medium,
         }
+    }
+
+    /// The folder that `foldline compact` works on.
+    pub fn archive(&self) -> Option<&Location> {
+        match &self.medium {
+            Medium::Files(files) => Some(files.root().0),
+            Medium::Kafka(topics) => topics.archive.as_ref(),
+            Medium::Table(_) => None,
+        }
+    }
+
+    /// The envelope's columns that are read.
+    pub fn envelope_read(&self) -> impl Iterator<Item = usize> {
+        (0..self.envelope.len()).filter(|&column| self.envelope[column].used)
     }
 
     /// Works out what must be read for the aggregates that take this source's records.

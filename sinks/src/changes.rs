@@ -26,6 +26,7 @@ pub struct Run {
     pages: Vec<Vec<u8>>,
     entries: Vec<Entry>,
     buffer: Vec<u8>,
+    row_bytes: usize,
 }
 
 impl Run {
@@ -36,10 +37,11 @@ impl Run {
             pages: Vec::new(),
             entries: Vec::new(),
             buffer: Vec::new(),
+            row_bytes: 0,
         }
     }
 
-    pub fn push(&mut self, row: &[u8], mut copies: isize) {
+    pub fn push(&mut self, row: &[u8], copies: isize) {
         self.buffer.clear();
         for &column in &self.key {
             // Text can be cut short, as whatever follows it then lies outside the prefix.
@@ -48,10 +50,40 @@ impl Run {
                 value => value,
             };
             value.sort_key(false, false, &mut self.buffer);
+            if self.buffer.len() >= 16 {
+                break;
+            }
         }
         self.buffer.resize(16, 0);
         let prefix = [0, 8].map(|start| self.buffer[start..].first_chunk().map_or(0, |word| u64::from_be_bytes(*word)));
 
+        self.store(prefix, row, copies);
+    }
+
+    /// Adds a change that sorts after all it has, or to the last if that is the same row. It declines one of another
+    /// key if it `is_full`, and one of another row if it is so twice over.
+    #[inline]
+    pub(crate) fn add(&mut self, changes: &Changes, index: usize, is_full: [bool; 2]) -> bool {
+        let entry = &changes.0.entries[index];
+        let (row, last) = (changes.0.row(entry), self.entries.last().copied());
+        match last.filter(|last| last.prefix == entry.prefix && self.row(last) == row) {
+            Some(last) => {
+                self.entries.pop();
+                self.store(last.prefix, row, last.copies as isize + entry.copies as isize);
+            }
+            None if is_full[0]
+                && last.is_some_and(|last| is_full[1] || self.compare_keys(self.row(&last), row).is_ne()) =>
+            {
+                return false;
+            }
+            None => self.store(entry.prefix, row, entry.copies as isize),
+        }
+        true
+    }
+
+    #[inline]
+    fn store(&mut self, prefix: [u64; 2], row: &[u8], mut copies: isize) {
+        self.row_bytes += row.len();
         if self.pages.last().is_none_or(|page| page.len() + row.len() > page.capacity()) {
             self.pages.push(Vec::with_capacity(row.len().max(PAGE_BYTES.min(4096 << self.pages.len().min(8)))));
         }
@@ -76,6 +108,11 @@ impl Run {
         self.entries.len()
     }
 
+    /// About how much memory it takes while it is sorted.
+    pub fn bytes(&self) -> usize {
+        self.row_bytes + self.entries.len() * size_of::<Entry>() * 3 / 2
+    }
+
     fn row(&self, entry: &Entry) -> &[u8] {
         &self.pages[entry.page as usize][entry.start as usize..][..entry.length as usize]
     }
@@ -86,11 +123,14 @@ impl Run {
     }
 
     fn compare_rows(&self, left: &[u8], right: &[u8]) -> Ordering {
-        let by_key = self.key.iter().map(|&column| Unpack::new(left).nth(column).cmp(&Unpack::new(right).nth(column)));
-        by_key.into_iter().find(|ordering| ordering.is_ne()).unwrap_or_else(|| left.cmp(right))
+        self.compare_keys(left, right).then_with(|| left.cmp(right))
     }
 
-    /// Done by each worker on its own thread, which leaves only a merge for [`Changes::merge`].
+    fn compare_keys(&self, left: &[u8], right: &[u8]) -> Ordering {
+        let by_key = self.key.iter().map(|&column| Unpack::new(left).nth(column).cmp(&Unpack::new(right).nth(column)));
+        by_key.into_iter().find(|ordering| ordering.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
     pub fn sort(&mut self) {
         let mut entries = std::mem::take(&mut self.entries);
         entries.sort_unstable_by(|left, right| self.compare(left, right));
@@ -98,7 +138,7 @@ impl Run {
     }
 }
 
-/// The rows that have come or gone. A whole table is the changes to an empty one.
+/// Rows that have come or gone, in memory and in order.
 pub struct Changes(Run);
 
 impl Changes {
@@ -124,11 +164,16 @@ impl Changes {
         Changes::merge(key, [run])
     }
 
-    /// A copy that holds no row that has cancelled out.
-    pub fn to_run(&self) -> Run {
-        let mut run = Run::new(&self.0.key);
-        self.iter().for_each(|(row, copies)| run.push(row, copies));
-        run
+    /// `run` is in order, and no row is in it twice.
+    pub(crate) fn sorted(run: Run) -> Changes {
+        Changes(run)
+    }
+
+    /// Compares one of its changes with one of another's.
+    #[inline]
+    pub(crate) fn compare(&self, index: usize, other: &Changes, other_index: usize) -> Ordering {
+        let (own, others) = (&self.0.entries[index], &other.0.entries[other_index]);
+        own.prefix.cmp(&others.prefix).then_with(|| self.0.compare_rows(self.0.row(own), other.0.row(others)))
     }
 
     pub fn len(&self) -> usize {

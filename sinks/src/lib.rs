@@ -6,8 +6,13 @@
 mod changes;
 mod kafka;
 pub mod parquet;
+mod spool;
 
+use std::sync::Arc;
+
+use foldline_model::budget::Budget;
 use foldline_plan::Plan;
+use foldline_plan::purpose::Purpose;
 use foldline_plan::sink::{Destination, Sink};
 use foldline_stores::kafka::KafkaError;
 use foldline_stores::manifest::{Cursor, SourcePosition};
@@ -15,13 +20,14 @@ use foldline_stores::series::RecordError;
 use foldline_stores::{Patience, StoreError};
 
 pub use crate::changes::{Changes, Run};
+pub use crate::spool::{Delta, Spool};
 
 /// What a sink is given of one epoch.
 pub struct Epoch<'a> {
     /// `None` for a replay without checkpoints.
     pub cursor: Option<Cursor>,
     /// In the order of the sink's outputs.
-    pub tables: Vec<&'a Changes>,
+    pub tables: Vec<&'a Delta>,
     /// Whether they are the whole tables, which replace whatever the sink holds.
     pub is_whole: bool,
     /// Whether the run ends with it.
@@ -30,6 +36,7 @@ pub struct Epoch<'a> {
     pub counts: serde_json::Value,
     /// How many threads may encode at once.
     pub threads: usize,
+    pub budget: &'a Arc<Budget>,
 }
 
 pub trait Connector: Send {
@@ -45,7 +52,7 @@ pub trait Connector: Send {
     }
 
     /// Called once with each change, before it is delivered.
-    fn observe(&mut self, _tables: &[&Changes]) {}
+    fn observe(&mut self, _table: usize, _changes: &Changes) {}
 
     /// Writes the epoch where no reader looks yet. It may not be committed yet.
     fn stage(&mut self, _epoch: &Epoch) -> Result<(), SinkError> {
@@ -65,7 +72,14 @@ pub trait Connector: Send {
 pub fn connect(plan: &Plan, sink: &Sink, patience: &Patience) -> Result<Box<dyn Connector>, SinkError> {
     let tables = sink.outputs.iter().map(|&output| plan.outputs[output].table.clone()).collect();
     Ok(match &sink.destination {
-        Destination::Parquet(folder) => Box::new(parquet::ParquetSink::open(&plan.name, folder, tables, patience)?),
+        Destination::Parquet(folder) => {
+            let caveat = match &plan.options.purpose {
+                Purpose::Trial { cut: Some(cut), .. } => Some(format!("a replay as of {cut}")),
+                Purpose::Trial { cut: None, .. } => Some("a trial replay".into()),
+                _ => None,
+            };
+            Box::new(parquet::ParquetSink::open(&plan.name, caveat, folder, tables, patience)?)
+        }
         Destination::Kafka { connection, topics, pattern } => {
             // Pipelines of one name that write to different topics must not fence each other.
             let identity = format!("foldline.{}.{}.{}", plan.name, sink.name, pattern.replace("{table}", ""));
@@ -82,6 +96,8 @@ pub enum SinkError {
     Record(#[from] RecordError),
     #[error(transparent)]
     Kafka(#[from] KafkaError),
+    #[error(transparent)]
+    Spill(#[from] std::io::Error),
     #[error(
         "{0} was not written by Foldline, so it is left alone\n  hint: move it away, or give the sink another folder"
     )]

@@ -1,9 +1,12 @@
 //! Source connectors. Each cuts its input into chunks, in source order, that any worker can decode.
 
 mod cells;
+pub mod compacted;
 pub mod files;
 pub mod kafka;
+mod ranged;
 mod table;
+mod ticket;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
@@ -12,13 +15,14 @@ use foldline_model::records::Records;
 use foldline_plan::mistake::Problem;
 use foldline_plan::source::{Medium, Source};
 use foldline_stores::kafka::KafkaError;
-use foldline_stores::position::{Mark, Offsets, Position};
+use foldline_stores::position::{BucketPosition, Mark, Offsets, Position};
 use foldline_stores::series::RecordError;
 use foldline_stores::{Patience, StoreError};
 
 use crate::files::FilesSource;
 use crate::kafka::{Expander, KafkaSource};
 use crate::table::TableSource;
+pub use crate::ticket::{Redeemer, Ticket};
 
 /// Records in one batch: enough to spread the cost of a step of the dataflow, and few enough to stay in the cache.
 pub const BATCH_ROWS: usize = 4096;
@@ -30,11 +34,17 @@ pub struct Chunk {
     pub size: u64,
     /// For messages fresh from a log: their timestamps in milliseconds, each with how many have it.
     pub times: Vec<(i64, u32)>,
+    /// In the place of the batches, where the source has been asked to [`Connector::defer`].
+    pub ticket: Option<Ticket>,
 }
 
 impl Chunk {
     pub fn new(batches: impl Iterator<Item = Result<Records, SourceError>> + Send + 'static, size: u64) -> Chunk {
-        Chunk { batches: Box::new(batches), size, times: Vec::new() }
+        Chunk { batches: Box::new(batches), size, times: Vec::new(), ticket: None }
+    }
+
+    fn deferred(ticket: Ticket, size: u64) -> Chunk {
+        Chunk { ticket: Some(ticket), ..Chunk::new(std::iter::empty(), size) }
     }
 }
 
@@ -42,12 +52,27 @@ pub enum Piece {
     Chunk(Chunk),
     /// All chunks up to this place have been handed over, and no other.
     Reached(Mark),
+    /// A place that a later [`Piece::Reached`] includes, and at which no commit may fall.
+    Passed(Mark),
+    /// A bucket of a compacted archive begins or has ended, so the aggregates in memory will not be needed soon or, if
+    /// `is_final`, for this source at all. With a position, all chunks up to it have been handed over, and no other.
+    Between {
+        position: Option<BucketPosition>,
+        is_final: bool,
+    },
     /// The offsets of a partition from its last mark up to this one are lost, and that is accepted.
     Lost {
         topic: String,
         partition: usize,
         to: i64,
     },
+}
+
+impl Piece {
+    /// Whether a commit may fall after it.
+    pub fn is_mark(&self) -> bool {
+        matches!(self, Piece::Reached(_) | Piece::Between { position: Some(_), .. })
+    }
 }
 
 /// Reading stops when it breaks.
@@ -66,6 +91,12 @@ pub trait Connector: Send {
     fn watch(&self) -> Option<Arc<dyn Watch>> {
         None
     }
+
+    /// Asks for tickets in the place of the chunks that another process can fetch.
+    fn defer(&mut self) {}
+
+    /// Lets it leave out the records of other aggregates, where that is quicker.
+    fn narrow(&mut self, _aggregate_id: &str) {}
 }
 
 /// Questions about a log that another thread may ask while it is read.
@@ -96,8 +127,8 @@ pub fn connect(
     patience: &Patience,
 ) -> Result<Box<dyn Connector>, SourceError> {
     Ok(match &source.medium {
-        Medium::Files(files) => Box::new(FilesSource::new(&source.name, files, &source.needs, patience).after(
-            &from.files,
+        Medium::Files(_) => Box::new(FilesSource::of(source, false, patience)?.expect("it has files").after(
+            from,
             source.by_arrival,
             is_rebuild,
         )),
@@ -112,20 +143,25 @@ pub fn connect(
                 from.offsets.clone(),
                 patience,
             )?;
-            Box::new(connector.parsing(&source.needs, is_rebuild))
+            Box::new(connector.parsing(source, from, is_rebuild)?)
         }
     })
 }
 
 /// Parses records that have only their original columns, as evidence keeps them.
 pub fn expand(source: &Source, records: Records) -> Result<Records, SourceError> {
-    match &source.medium {
-        Medium::Files(files) => {
-            FilesSource::new(&source.name, files, &source.needs, &Patience::default()).expand(records)
+    expander(source)?(records)
+}
+
+fn expander(source: &Source) -> Result<compacted::Expand, SourceError> {
+    Ok(match &source.medium {
+        Medium::Files(files) => files::expander(&source.name, files, &source.needs)?,
+        Medium::Table(_) => Arc::new(Ok),
+        Medium::Kafka(_) => {
+            let expander = Expander::new(&source.needs);
+            Arc::new(move |records| expander.expand(records))
         }
-        Medium::Table(_) => Ok(records),
-        Medium::Kafka(_) => Expander::new(&source.needs).expand(records),
-    }
+    })
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -165,6 +201,14 @@ pub enum SourceError {
         "{lacking} of the messages that were read from `{topic}`, partition {partition}, have been compacted away\n  hint: name an `archive` that has them, or set accept_expired = true to rebuild without them"
     )]
     Compacted { topic: String, partition: usize, lacking: u64 },
+    #[error("cannot use {location}: {cause}\n  hint: {hint}")]
+    Layers { location: String, cause: String, hint: &'static str },
     #[error("the topic `{topic}` is not the one that {holder}: {cause}\n  hint: {hint}")]
     Replaced { topic: String, holder: &'static str, cause: String, hint: &'static str },
+}
+
+impl SourceError {
+    pub fn mismatch(origin: &foldline_model::records::Origin, problem: Problem) -> SourceError {
+        SourceError::Mismatch { name: origin.source.clone(), file: origin.file.clone(), problem: problem.into() }
+    }
 }

@@ -3,11 +3,13 @@
 mod ahead;
 pub mod archive;
 mod background;
+pub mod compacted;
 pub mod kafka;
 pub mod log;
 pub mod manifest;
 mod patience;
 pub mod position;
+pub mod scratch;
 pub mod series;
 mod store;
 mod swap;

@@ -29,6 +29,9 @@ pub struct Manifest {
     #[serde(flatten)]
     pub stamp: Stamp,
     pub commit: u64,
+    /// Why the tables are not the pipeline's own, if they are not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub non_authoritative: Option<String>,
     /// `None` for a replay without checkpoints.
     pub cursor: Option<Cursor>,
     pub written_at: String,

@@ -23,6 +23,7 @@ pub struct Trouble {
 struct State {
     is_endless: bool,
     is_stopping: bool,
+    is_told_to_stop: bool,
     troubles: BTreeMap<String, Trouble>,
 }
 
@@ -48,8 +49,23 @@ impl Patience {
 
     /// Asks the run to commit what it has read, and to end.
     pub fn stop(&self) {
+        self.lock().is_told_to_stop = true;
+        self.wind_down();
+    }
+
+    /// The same, from the run itself, so that another may follow it.
+    pub fn wind_down(&self) {
         self.lock().is_stopping = true;
         self.0.1.notify_all();
+    }
+
+    pub fn begin_again(&self) {
+        let mut state = self.lock();
+        (state.is_stopping, state.troubles) = (state.is_told_to_stop, BTreeMap::new());
+    }
+
+    pub fn is_told_to_stop(&self) -> bool {
+        self.lock().is_told_to_stop
     }
 
     pub fn is_stopping(&self) -> bool {

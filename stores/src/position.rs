@@ -57,15 +57,25 @@ pub enum Mark {
     Offsets(Offsets),
 }
 
+/// A layer of a compacted archive has been read up to this bucket.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BucketPosition {
+    pub layer: String,
+    pub next: usize,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Position {
     /// In the order in which they were read.
     pub files: Vec<SourceFile>,
     pub offsets: Offsets,
+    /// How far it has come with what follows those.
+    pub bucket: Option<BucketPosition>,
 }
 
 impl Position {
     pub fn advance(&mut self, mark: Mark) {
+        self.bucket.take_if(|_| mark != Mark::Offsets(self.offsets.clone()));
         match mark {
             Mark::File(file) => self.files.push(file),
             Mark::Offsets(offsets) => self.offsets = offsets,

@@ -116,6 +116,12 @@ impl Store {
         if path.is_empty() { self.location.clone() } else { self.location.join(path) }
     }
 
+    /// A folder in this one, through the same client.
+    pub fn inside(&self, folder: &str) -> Result<Store, StoreError> {
+        let root = self.path(folder).map_err(|cause| StoreError::new("open", self.location(folder), cause))?;
+        Ok(Store { root, location: self.location(folder), ..self.clone() })
+    }
+
     pub fn is_local(&self) -> bool {
         matches!(self.location, Location::Local(_))
     }

@@ -10,7 +10,7 @@ use foldline_plan::source::{Source, envelope::*};
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::Batch;
+use super::batch::Batch;
 use super::event::{Decoded, EventDecoder, Payloads};
 use crate::parcel::{self, Deliveries, Delivery, Head, owner};
 
@@ -20,7 +20,7 @@ pub(super) struct AggregateDecoder {
     envelope: Vec<Option<usize>>,
     by_type: HashTable<(Box<[u8]>, usize)>,
     catch_all: Option<usize>,
-    events: Vec<EventDecoder>,
+    pub events: Vec<EventDecoder>,
     fold_reads_id: bool,
 }
 
@@ -28,7 +28,7 @@ pub(super) struct AggregateDecoder {
 pub(super) struct Group {
     pub event: usize,
     schema: i64,
-    rows: Vec<u32>,
+    pub rows: Vec<u32>,
 }
 
 /// A record's group and its position there.
@@ -68,6 +68,11 @@ impl AggregateDecoder {
     pub fn envelope<'a>(&self, batch: &Batch<'a>) -> Frame<'a> {
         let columns = self.envelope.iter().map(|column| column.map_or(batch.nulls, |column| batch.envelope[column]));
         Frame::new(columns.collect(), batch.frame.rows, batch.frame.arena)
+    }
+
+    pub fn has_rule(&self, event_type: &[u8]) -> bool {
+        self.catch_all.is_some()
+            || self.by_type.find(xxh3_64(event_type), |known| same_bytes(&known.0, event_type)).is_some()
     }
 
     pub fn group<'a>(
@@ -127,14 +132,14 @@ impl AggregateDecoder {
         groups.iter().map(decode).collect()
     }
 
-    /// Each worker's share of `rows`, in their order.
+    /// Each worker's share of `rows`, in their order. Events that occurred after `last_time` only take their versions.
     pub fn decode<'a>(
         &'a self,
         aggregate: &'a Aggregate,
         batch: &Batch<'a>,
         envelope: &Frame<'a>,
         rows: &[u32],
-        workers: usize,
+        (workers, last_time): (usize, Option<i64>),
     ) -> Vec<Deliveries> {
         let (groups, places, poison) = self.group(aggregate, envelope, rows);
         let payloads = Payloads { record: &batch.frame, values: &batch.payload, nulls: batch.nulls };
@@ -153,13 +158,20 @@ impl AggregateDecoder {
         // In a loop of their own, several hashes are under way at once.
         let hash = |&row: &u32| {
             let key_hash = xxh3_64(keys[row as usize].as_bytes().unwrap_or_default());
-            (key_hash, key_hash ^ xxh3_64(ids[row as usize].as_bytes().unwrap_or_default()).rotate_left(32))
+            let id_hash = match batch.id_hashes.map(|hashes| hashes[row as usize]) {
+                Some(Datum::Int(hash)) => hash as u64,
+                _ => xxh3_64(ids[row as usize].as_bytes().unwrap_or_default()),
+            };
+            (key_hash, key_hash ^ id_hash.rotate_left(32))
         };
         let hashes: Vec<_> = rows.iter().map(hash).collect();
         for ((&row, place), &(key_hash, id_hash)) in rows.iter().zip(&places).zip(&hashes) {
             let at = row as usize;
 
-            let id = ids[at].as_bytes().filter(|id| !id.is_empty());
+            let id = match batch.id_hashes {
+                Some(hashes) => (!hashes[at].is_null()).then(|| ids[at].as_bytes().unwrap_or_default()),
+                None => ids[at].as_bytes().filter(|id| !id.is_empty()),
+            };
             let version = if let Datum::Int(version) = versions[at] { version } else { 0 };
             let Deliveries { heads, bodies, .. } = &mut shares[owner(parcel::group(key_hash), workers)];
             keys[at].pack(bodies);
@@ -184,6 +196,8 @@ impl AggregateDecoder {
                 None => xxh3_64_with_seed([fields_hash, version as u64].map(u64::to_le_bytes).as_flattened(), key_hash),
             };
             let content_hash = if id.is_some() { fields_hash ^ id_hash } else { fields_hash };
+            let is_later = last_time.is_some_and(|last| envelope.columns[OCCURRED_AT][at] > Datum::Int(last));
+            let rule = if is_later { Head::LATER } else { rule };
             heads.push(Head { key_hash, id_hash, content_hash, version, end: bodies.len(), row, rule });
         }
         shares

@@ -57,7 +57,59 @@ impl EventDecoder {
             Payload::Fields(values) => {
                 EventDecoder::Fields(event.read.iter().map(|field| Payload::field(values, field)).collect())
             }
+            Payload::Copies(values) => {
+                EventDecoder::Fields(event.read.iter().map(|field| Payload::copy(values, field)).collect())
+            }
         }
+    }
+
+    /// The declared fields as the payloads have them, and for those that may be `older` also what upcasters read.
+    pub fn read<'a>(
+        &'a self,
+        event: &Event,
+        is_older: bool,
+        payloads: &Payloads<'_, 'a>,
+        rows: &[u32],
+        verdicts: &mut [Result<u64, Datum<'a>>],
+    ) -> Vec<&'a [Datum<'a>]> {
+        let (arena, width) = (payloads.record.arena, if is_older { event.read.len() } else { event.fields.len() });
+        let members = match self {
+            EventDecoder::Fields(fields) => {
+                return payloads.record.select(rows, &fields[..width]).evaluate(&fields[..width]);
+            }
+            EventDecoder::Json { current, older } => {
+                if is_older {
+                    older
+                } else {
+                    current
+                }
+            }
+        };
+        // Row by row first: a value that has just been written is slow to copy.
+        let values = arena.repeat(Datum::Null, width * rows.len());
+        for (index, &row) in rows.iter().enumerate() {
+            match payloads.values[0][row as usize] {
+                Datum::Text(text) if text.len() > RECORD_BYTES => {
+                    verdicts[index] =
+                        Err(arena.error(format_args!("payload: larger than the limit of {} MiB", RECORD_BYTES >> 20)));
+                }
+                Datum::Text(text @ [_, ..]) => {
+                    if let Err(malformed) = members.read(text, &mut values[index * width..][..width], arena) {
+                        verdicts[index] = Err(arena.error(format_args!("payload: {malformed}")));
+                    }
+                }
+                Datum::Error(message) => verdicts[index] = Err(arena.error(format_args!("payload: {message}"))),
+                _ => {}
+            }
+        }
+        let column = |slot: usize| match event.read[slot].name().strip_prefix(WRITTEN) {
+            None => &*arena.collect(values.chunks_exact(width).map(|row| row[slot])),
+            Some(name) => {
+                let member = Unary::JsonMember(Members::as_text(&[name.into()]));
+                &*arena.collect(rows.iter().map(|&row| member.apply(payloads.values[0][row as usize], arena)))
+            }
+        };
+        (0..width).map(column).collect()
     }
 
     pub fn decode<'a>(
@@ -70,7 +122,7 @@ impl EventDecoder {
     ) -> Decoded<'a> {
         let arena = envelope.arena;
         let upcasts = &event.upcasts[event.upcasts.partition_point(|upcast| upcast.from < schema)..];
-        let width = if upcasts.is_empty() { event.fields.len() } else { event.read.len() };
+
         let mut verdicts = vec![Ok(0); rows.len()];
 
         let first = envelope.columns.len();
@@ -79,43 +131,7 @@ impl EventDecoder {
         let is_envelope = |expr: &&Expr| expr.columns().iter().any(|&column| column < first);
         let mut frame = frame.select(rows, event.batch_exprs().filter(is_envelope));
         frame.columns.truncate(first);
-        match self {
-            EventDecoder::Fields(fields) => {
-                frame.columns.extend(payloads.record.select(rows, &fields[..width]).evaluate(&fields[..width]))
-            }
-            EventDecoder::Json { current, older } => {
-                let members = if upcasts.is_empty() { current } else { older };
-                // Row by row first: a value that has just been written is slow to copy.
-                let values = arena.repeat(Datum::Null, width * rows.len());
-                for (index, &row) in rows.iter().enumerate() {
-                    match payloads.values[0][row as usize] {
-                        Datum::Text(text) if text.len() > RECORD_BYTES => {
-                            verdicts[index] = Err(arena
-                                .error(format_args!("payload: larger than the limit of {} MiB", RECORD_BYTES >> 20)));
-                        }
-                        Datum::Text(text @ [_, ..]) => {
-                            if let Err(malformed) = members.read(text, &mut values[index * width..][..width], arena) {
-                                verdicts[index] = Err(arena.error(format_args!("payload: {malformed}")));
-                            }
-                        }
-                        Datum::Error(message) => verdicts[index] = Err(arena.error(format_args!("payload: {message}"))),
-                        _ => {}
-                    }
-                }
-                frame
-                    .columns
-                    .extend((0..width).map(|field| &*arena.collect(values.chunks_exact(width).map(|row| row[field]))));
-            }
-        }
-
-        if let EventDecoder::Json { .. } = self {
-            for (slot, field) in event.read[..width].iter().enumerate() {
-                let Some(name) = field.name().strip_prefix(WRITTEN) else { continue };
-                let member = Unary::JsonMember(Members::as_text(&[name.into()]));
-                frame.columns[first + slot] =
-                    arena.collect(rows.iter().map(|&row| member.apply(payloads.values[0][row as usize], arena)));
-            }
-        }
+        frame.columns.extend(self.read(event, !upcasts.is_empty(), payloads, rows, &mut verdicts));
         for upcast in upcasts {
             let values: Vec<_> = upcast.assignments.iter().map(|(_, value)| value.evaluate_batch(&frame)).collect();
             upcast.assignments.iter().zip(values).for_each(|((slot, _), value)| frame.columns[first + slot] = value);

@@ -3,6 +3,8 @@
 //! Everything that does not need an aggregate's state is done here, before the exchange.
 
 mod aggregate;
+mod batch;
+mod copy;
 mod event;
 mod reference;
 mod stream;
@@ -10,26 +12,28 @@ mod stream;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use foldline_model::evidence::Witness;
-use foldline_model::expr::Frame;
-use foldline_model::records::{Flaw, Form, Records};
+use foldline_model::records::Records;
 use foldline_model::render::escape_invalid;
 use foldline_model::row::Unpack;
-use foldline_model::{Arena, Datum, columns};
+use foldline_model::{Arena, Datum};
 use foldline_plan::Plan;
-use foldline_plan::binding::{Binding, Payload};
+use foldline_plan::binding::Binding;
 use foldline_plan::mistake::Problem;
-use foldline_plan::source::{Source, envelope::*};
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use foldline_plan::purpose::Cut;
+use foldline_plan::source::{Medium, envelope};
+use serde::{Deserialize, Serialize};
 
 use self::aggregate::AggregateDecoder;
+pub use self::batch::Lens;
+use self::batch::{Batch, Sifted};
+pub use self::copy::{Copied, Copier};
 pub use self::reference::ReferenceDecoder;
 pub use self::stream::StreamFolder;
-use crate::findings::{self, Reason};
-use crate::parcel::{Contents, Delivery, Head, Stray, group, owner};
+use crate::findings::Reason;
+use crate::parcel::{Contents, Delivery, Head, group, owner};
 
 /// One pass over a source. There are several only where aggregates list their sources in conflicting orders.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub source: usize,
     pub aggregates: Vec<usize>,
@@ -43,61 +47,7 @@ pub struct Decoder {
     binding: Binding,
     aggregates: Vec<AggregateDecoder>,
     arena: Arena,
-}
-
-/// A batch as columns.
-struct Batch<'a> {
-    witness: Witness<'a>,
-    /// The columns that the binding reads.
-    frame: Frame<'a>,
-    /// The source's envelope.
-    envelope: Vec<&'a [Datum<'a>]>,
-    /// JSON text, or the named values that stand in for it.
-    payload: Vec<&'a [Datum<'a>]>,
-    nulls: &'a [Datum<'a>],
-    /// The column of the records that is the event id, if evidence keeps it.
-    id_column: Option<usize>,
-}
-
-fn may_lack(source: &Source, column: usize) -> bool {
-    matches!(column, EVENT_ID | OCCURRED_AT) || (column == VERSION && source.by_arrival)
-}
-
-impl Batch<'_> {
-    /// Bytes that a repeat of the record shares, for when its fields cannot be decoded.
-    fn identity(&self, row: usize) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.envelope[..=SCHEMA_VERSION].iter().chain(&self.payload).for_each(|column| column[row].pack(&mut bytes));
-        bytes
-    }
-
-    fn stray(&self, row: usize, reason: Reason, detail: &str, aggregate: Option<&str>, has_envelope: bool) -> Stray {
-        let evidence = self.witness.evidence(row, &[]);
-        let mut identity = if has_envelope { self.identity(row) } else { evidence.raw().into_bytes() };
-        Datum::optional(aggregate).pack(&mut identity);
-        let known =
-            |column: usize| Some(self.envelope[column][row]).filter(|value| !value.is_error()).unwrap_or(Datum::Null);
-        let subject = [Datum::optional(aggregate), known(AGGREGATE_ID), known(VERSION), known(EVENT_ID)];
-        let identity = xxh3_128_with_seed(&identity, evidence.repair());
-        let id = subject[..3].iter().fold(evidence.identity(), |hash, part| part.hash(hash));
-        Stray { identity, id, row, reject: findings::reject(id, reason, detail, subject, &evidence) }
-    }
-
-    /// Why the record's envelope cannot be used, if it cannot.
-    #[inline]
-    fn envelope_fault(&self, source: &Source, row: usize) -> Option<String> {
-        for column in AGGREGATE_ID..=OCCURRED_AT {
-            let name = || source.envelope[column].field.name();
-            match self.envelope[column][row] {
-                Datum::Error(message) => return Some(format!("{}: {message}", name())),
-                Datum::Null | Datum::Text([]) if !may_lack(source, column) => {
-                    return Some(format!("{} is missing", name()));
-                }
-                _ => {}
-            }
-        }
-        None
-    }
+    lens: Lens,
 }
 
 impl Decoder {
@@ -111,12 +61,30 @@ impl Decoder {
             .filter(|(index, _)| is_read || pass.aggregates.contains(index))
             .map(|(index, aggregate)| AggregateDecoder::new(index, aggregate, source, &binding.payload))
             .collect();
-        Ok(Decoder { plan, pass, binding, aggregates, arena: Arena::default() })
+        Ok(Decoder { plan, pass, binding, aggregates, arena: Arena::default(), lens: Lens::default() })
+    }
+
+    /// Fails if the records lack the time by which the lens cuts.
+    pub fn look_through(&mut self, lens: Lens) -> Result<(), Problem> {
+        let source = &self.plan.sources[self.pass.source];
+        let needed = match lens.cut {
+            Some(Cut::Business(_)) => Some(envelope::OCCURRED_AT),
+            Some(Cut::Recorded(_)) if matches!(source.medium, Medium::Files(_)) => Some(envelope::RECORDED_AT),
+            _ => None,
+        };
+        self.lens = lens;
+        needed.filter(|&column| self.binding.envelope[column].columns().is_empty()).map_or(Ok(()), |column| {
+            let name = source.envelope[column].field.name();
+            Err(Problem::new(
+                format!("there is no column `{name}` to cut by"),
+                format!("set {name} = \"COLUMN\" in the source's envelope"),
+            ))
+        })
     }
 
     /// The aggregate id of one record, or why it would not reach a fold.
     pub fn preview(&mut self, record: Records) -> Result<String, String> {
-        let (contents, text) = (self.decode(record, 1).remove(0), |value: Option<Datum>| {
+        let (contents, text) = (self.decode(&Arc::new(record), 1).remove(0), |value: Option<Datum>| {
             escape_invalid(value.and_then(Datum::as_bytes).unwrap_or_default())
         });
         if let Some(stray) = contents.strays.first() {
@@ -131,70 +99,15 @@ impl Decoder {
     }
 
     /// What each of `workers` gets of the records.
-    pub fn decode(&mut self, records: Records, workers: usize) -> Vec<Contents> {
+    pub fn decode(&mut self, records: &Arc<Records>, workers: usize) -> Vec<Contents> {
         self.arena.reset();
-        let (records, arena, source) = (Arc::new(records), &self.arena, &self.plan.sources[self.pass.source]);
         let (arrays, rows) = (self.binding.leaves.arrays(&records.batch), records.batch.num_rows());
-        let frame = Frame::new(arrays.iter().map(|array| columns::read(array, 0..rows, arena)).collect(), rows, arena);
-        let nulls = &*arena.repeat(Datum::Null, rows);
-        let envelope = self.binding.envelope.iter();
-        let batch = Batch {
-            witness: Witness::new(&records, arena),
-            envelope: envelope
-                .map(|value| if value.as_literal() == Some(Datum::Null) { nulls } else { value.evaluate_batch(&frame) })
-                .collect(),
-            payload: match &self.binding.payload {
-                Payload::Json(text) => vec![text.evaluate_batch(&frame)],
-                Payload::Fields(values) => values.iter().map(|(_, (value, _))| value.evaluate_batch(&frame)).collect(),
-            },
-            frame,
-            nulls,
-            id_column: self
-                .binding
-                .leaves
-                .plain_column(&self.binding.envelope[EVENT_ID])
-                .filter(|_| records.origin.form == Form::Columns),
-        };
-
+        let batch = Batch::new(&self.binding, records, &arrays, &self.arena);
         let only =
             if let [only] = &self.aggregates[..] { Some(self.plan.aggregates[only.index].name.as_str()) } else { None };
-        let kept = self.binding.filter.as_ref().map(|filter| filter.evaluate_batch(&batch.frame));
-        let (mut readable, mut strays, mut skipped) = (Vec::with_capacity(rows), Vec::new(), 0);
-        let mut flaws = records.flaws.iter().peekable();
-        // Usually every record is sound, which a look down each column shows much sooner than one along each row.
-        let is_usual = |column: usize| {
-            batch.envelope[column].iter().all(|value| match value {
-                Datum::Int(number) => column != VERSION || *number >= source.first_version,
-                Datum::Text([_, ..]) => true,
-                Datum::Null => may_lack(source, column),
-                _ => false,
-            })
-        };
-        let all_sound = kept.is_none() && records.flaws.is_empty() && (AGGREGATE_ID..=OCCURRED_AT).all(is_usual);
-        if all_sound {
-            readable.extend(0..rows as u32);
-        }
-        for row in readable.len()..rows {
-            let flaw = flaws.next_if(|(flawed, _)| *flawed as usize == row).map(|(_, flaw)| flaw);
-            let fault = match (flaw, kept.map(|kept| kept[row])) {
-                (Some(Flaw::Unreadable(detail)), _) => Some(detail.clone()),
-                (None, Some(Datum::Error(message))) => Some(format!("filter: {message}")),
-                (None, None | Some(Datum::Bool(true))) => batch.envelope_fault(source, row),
-                _ => {
-                    skipped += 1;
-                    continue;
-                }
-            };
-            match (fault, batch.envelope[VERSION][row]) {
-                (Some(detail), _) => strays.push(batch.stray(row, Reason::Unreadable, &detail, only, false)),
-                (None, Datum::Int(version)) if version < source.first_version => {
-                    let detail =
-                        format!("version {version} is below the source's first_version, {}", source.first_version);
-                    strays.push(batch.stray(row, Reason::Unreadable, &detail, only, true));
-                }
-                _ => readable.push(row as u32),
-            }
-        }
+        let Sifted { readable, mut strays, skipped } =
+            batch.sift(&self.plan.sources[self.pass.source], &self.binding, &self.lens, only);
+        let last_time = if let Some(Cut::Business(time)) = self.lens.cut { Some(time) } else { None };
 
         let empty = Contents { records: records.clone(), deliveries: Vec::new(), strays: Vec::new(), skipped: 0 };
         let mut contents = vec![empty; workers];
@@ -223,7 +136,7 @@ impl Decoder {
                 routed.fill(true);
             }
             if self.pass.aggregates.contains(&decoder.index) {
-                let mut shares = decoder.decode(aggregate, &batch, &envelope, &taken, workers);
+                let mut shares = decoder.decode(aggregate, &batch, &envelope, &taken, (workers, last_time));
                 for share in &mut shares {
                     share.delivery = self.pass.delivery;
                     if aggregate.by_arrival && !records.versions.is_empty() {

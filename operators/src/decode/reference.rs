@@ -42,7 +42,7 @@ impl ReferenceDecoder {
                 Some(detail) => errors.push(findings::error(
                     &self.table.name,
                     &detail,
-                    Some(&records.origin.place(records.position(row))),
+                    Some(&records.origin_of(row).1.place(records.position(row))),
                 )),
                 None => rows.push(Row::pack_with(&mut buffer, values.iter().map(|column| column[row]))),
             }

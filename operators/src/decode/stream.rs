@@ -19,7 +19,12 @@ pub struct StreamFolder {
 impl StreamFolder {
     pub fn new(plan: &Plan, index: usize) -> StreamFolder {
         let (aggregate, payload) = (&plan.aggregates[index], Payload::Json(Expr::column(0)));
-        let decoder = AggregateDecoder::new(index, aggregate, &plan.sources[aggregate.sources[0]], &payload);
+        let decoder = AggregateDecoder::new(
+            index,
+            aggregate,
+            &plan.sources[aggregate.sources[aggregate.sources.len() - 1]],
+            &payload,
+        );
         StreamFolder { decoder, folder: Folder::default() }
     }
 

@@ -1,5 +1,6 @@
 //! What the fold has produced and not yet sent on.
 
+use foldline_model::budget::{Budget, Holder};
 use foldline_model::expr::Scope;
 use foldline_model::{Expr, Row};
 
@@ -12,11 +13,19 @@ pub(crate) struct Changes {
     /// The messages for each of the plan's taps, then for the gaps and the rejects.
     pub ports: Vec<Vec<Vec<Update>>>,
     buffer: Vec<u8>,
+    /// Of the gaps, and of the rejects.
+    holders: [Holder; 2],
+}
+
+/// About what a run keeps in all for the row of a finding.
+fn held_bytes(row: &Row) -> isize {
+    3 * row.len() as isize + 512
 }
 
 impl Changes {
-    pub fn new(taps: usize) -> Changes {
-        Changes { tick: 0, counts: Counts::default(), ports: vec![Vec::new(); taps + 2], buffer: Vec::new() }
+    pub fn new(taps: usize, budget: &Budget) -> Changes {
+        let holders = ["the gaps", "the rejects"].map(|name| budget.holder(name));
+        Changes { tick: 0, counts: Counts::default(), ports: vec![Vec::new(); taps + 2], buffer: Vec::new(), holders }
     }
 
     #[inline]
@@ -40,10 +49,12 @@ impl Changes {
     }
 
     pub fn gap(&mut self, row: Row, copies: isize) {
+        self.holders[0].add(copies * held_bytes(&row));
         self.push(self.ports.len() - 2, row, copies);
     }
 
     pub fn reject(&mut self, row: Row, copies: isize) {
+        self.holders[1].add(copies * held_bytes(&row));
         self.push(self.ports.len() - 1, row, copies);
     }
 }

@@ -18,7 +18,6 @@ pub(crate) enum Judge {
     },
     Aggregate {
         index: usize,
-        slot: usize,
         version: i64,
         content: u64,
     },

@@ -4,7 +4,10 @@
 //! every question about a new id without a look at those. Once an aggregate outgrows its filter, its
 //! entries move to a hash table, and its blocks go to others.
 
+use foldline_model::budget::Budget;
 use hashbrown::HashMap;
+
+use crate::cold::Runs;
 
 use crate::index::{Entry, Index, prefetch};
 
@@ -25,6 +28,7 @@ struct Block {
 
 #[derive(Clone, Copy, Default)]
 struct Chain {
+    /// Once the entries are in the table: the hash of the aggregate's id, and whether some of them are on disk.
     filter: [u64; 2],
     last: u32,
     length: u16,
@@ -44,6 +48,8 @@ pub(super) struct Inbox {
     used_blocks: u32,
     free_blocks: Vec<u32>,
     table: Index,
+    /// Entries that have left the table. Each number is a check, and then the end of the hash of the aggregate's id.
+    pub spilled: Runs,
     unsaved_of_table: Option<Tabled>,
     unsaved_count: usize,
 }
@@ -97,10 +103,15 @@ impl Inbox {
 
     /// The check that was stored with the id, if the aggregate has it.
     #[inline(always)]
-    pub fn find(&self, slot: usize, id_hash: u64) -> Option<u32> {
+    pub fn find(&self, slot: usize, id_hash: u64, budget: &Budget) -> Option<u32> {
         let (chain, bits) = (&self.chains[slot], filter_bits(id_hash));
         if chain.length == IN_TABLE {
-            self.table.find(id_hash, |entry| entry.slot() == slot).map(|entry| entry.check)
+            let found = self.table.find(id_hash, |entry| entry.slot() == slot).map(|entry| entry.check);
+            if found.is_none() && chain.filter[1] != 0 {
+                self.find_on_disk(chain.filter[0], id_hash, budget)
+            } else {
+                found
+            }
         } else if (bits[0] & !chain.filter[0]) | (bits[1] & !chain.filter[1]) == 0 {
             self.find_in_chain(*chain, id_hash)
         } else {
@@ -111,6 +122,58 @@ impl Inbox {
     #[inline(never)]
     fn find_in_chain(&self, chain: Chain, id_hash: u64) -> Option<u32> {
         self.blocks(chain).flat_map(|block| self.entries(block)).find(|entry| entry.0 == id_hash).map(|entry| entry.1)
+    }
+
+    #[inline(never)]
+    fn find_on_disk(&self, key_hash: u64, id_hash: u64, budget: &Budget) -> Option<u32> {
+        let own = |number: u64| Ok((number as u32 == key_hash as u32).then_some((number >> 32) as u32));
+        budget.check(self.spilled.find(id_hash, own)).flatten()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.chains.len() * size_of::<Chain>() + self.used_blocks as usize * size_of::<Block>() + self.table.bytes() * 2
+    }
+
+    /// Prefetches the last block of one chain, and the one before the last of another.
+    #[inline]
+    pub fn prefetch_blocks(&self, later: usize, sooner: usize) {
+        let last = |slot: usize| self.chains.get(slot).filter(|chain| (1..IN_TABLE).contains(&chain.length));
+        last(later).inspect(|chain| prefetch(self.block(chain.last)));
+        last(sooner).inspect(|chain| prefetch(self.block(self.block(chain.last).previous)));
+    }
+
+    /// Hands over the entries of an aggregate that leaves memory, and says whether it had them in a chain.
+    pub fn leave(&mut self, slot: usize, key_hash: u64, take: impl FnMut((u64, u32))) -> bool {
+        let chain = self.chains[slot];
+        match chain.length {
+            IN_TABLE => self.chains[slot].filter[0] = key_hash,
+            _ => self.blocks(chain).flat_map(|block| self.entries(block)).for_each(take),
+        }
+        chain.length != IN_TABLE
+    }
+
+    /// After every aggregate has left.
+    pub fn spill_table(&mut self, budget: &Budget) -> std::io::Result<()> {
+        let pair = |entry: Entry| {
+            (entry.hash, u64::from(entry.check) << 32 | u64::from(self.chains[entry.slot()].filter[0] as u32))
+        };
+        let pairs = self.table.entries().map(pair).collect();
+        self.table = Index::default();
+        self.spilled.add(budget, pairs, false, |number| Ok(Some(number)))
+    }
+
+    /// For an aggregate that has come back, and whose entries had been in the table.
+    pub fn note_spilled(&mut self, slot: usize, key_hash: u64) {
+        self.chains[slot] = Chain { filter: [key_hash, 1], last: 0, length: IN_TABLE, saved: IN_TABLE };
+    }
+
+    pub fn clear(&mut self, keeps_room: bool) {
+        self.pages.truncate(if keeps_room { (self.used_blocks as usize).div_ceil(PAGE_BLOCKS) } else { 0 });
+        self.chains.clear();
+        self.chains.shrink_to(if keeps_room { usize::MAX } else { 0 });
+        self.free_blocks.clear();
+        self.table.clear();
+        (self.used_blocks, self.unsaved_count) = (0, 0);
     }
 
     /// Adds an id that the aggregate does not have.
@@ -209,6 +272,6 @@ impl Inbox {
             self.entries(block).for_each(|(id_hash, check)| self.table.insert(Entry::new(id_hash, slot, check)));
             self.free_blocks.push(block.0);
         }
-        self.chains[slot].length = IN_TABLE;
+        self.chains[slot] = Chain { filter: [0; 2], length: IN_TABLE, ..self.chains[slot] };
     }
 }

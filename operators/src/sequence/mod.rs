@@ -4,7 +4,7 @@
 //! - Deliveries come in source order, so every verdict is the same for any number of workers.
 //! - Nothing is parked at or below an aggregate's `next`.
 //! - The work for one delivery does not grow with the length of its aggregate's history.
-//! - Between two repairs in a tick, an aggregate retracts at most one state row and inserts at most one.
+//! - Between two repairs or spills in a tick, an aggregate retracts at most one state row and inserts at most one.
 
 mod changes;
 mod docket;
@@ -13,8 +13,13 @@ mod parking;
 mod persist;
 mod rejects;
 mod repair;
+mod spill;
+mod testimony;
 
-use foldline_model::evidence::{Evidence, Witness};
+use std::sync::Arc;
+
+use foldline_model::budget::Budget;
+use foldline_model::evidence::Evidence;
 use foldline_model::expr::Scope;
 use foldline_model::fold::{Folder, Outcome};
 use foldline_model::records::Records;
@@ -23,6 +28,7 @@ use foldline_model::{Arena, Cell, Datum, Expr, Row};
 use foldline_plan::Plan;
 use foldline_plan::aggregate::Aggregate;
 use foldline_plan::fingerprint::Used;
+use foldline_plan::purpose::Cut;
 use foldline_plan::tap::{KNOWN_TO_FOLD, Tap};
 use hashbrown::HashSet;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -34,6 +40,8 @@ use self::inbox::Inbox;
 use self::parking::{Parked, Parking};
 pub use self::persist::parked as saved_parked;
 use self::rejects::Rejects;
+use self::spill::Spilled;
+use self::testimony::Testimony;
 use crate::MESSAGE_ROWS;
 use crate::findings::{self, Reason};
 use crate::index::{Entry, Index};
@@ -65,6 +73,8 @@ impl Slot {
 #[derive(Clone, Copy, Default)]
 struct Marks {
     parked: u32,
+    /// How many versions it has passed since its last event, since they occurred after a cut.
+    passed: u32,
     group: u16,
     has_row: bool,
     /// Whether its rows have been retracted in this tick.
@@ -74,7 +84,6 @@ struct Marks {
 }
 
 /// The aggregates of one kind that one worker owns.
-#[derive(Default)]
 pub(crate) struct Sequencer {
     /// Its position in the plan, and its name in checkpoints.
     index: usize,
@@ -95,6 +104,10 @@ pub(crate) struct Sequencer {
     taps: Vec<(usize, Vec<Expr>)>,
     parking: Parking,
     folder: Folder,
+    /// Later versions are skipped.
+    last_version: i64,
+    budget: Arc<Budget>,
+    spilled: Spilled,
 }
 
 /// Grows a small vector eightfold. Each growth copies it to fresh memory, while room that stays unused costs nothing.
@@ -120,7 +133,7 @@ pub(crate) struct Context<'a> {
 }
 
 impl Sequencer {
-    pub fn new(plan: &Plan, index: usize, saves: bool) -> Sequencer {
+    pub fn new(plan: &Plan, index: usize, saves: bool, cut: Option<Cut>, budget: &Arc<Budget>) -> Sequencer {
         let taps = plan.taps.iter().enumerate().filter_map(|(tap, kind)| match kind {
             Tap::State { aggregate, columns } if *aggregate == index => Some((tap, columns.clone())),
             _ => None,
@@ -133,7 +146,17 @@ impl Sequencer {
             parking: Parking::new(saves),
             schemas: vec![(u16::MAX, 0); plan.aggregates[index].events.len()],
             taps: taps.collect(),
-            ..Sequencer::default()
+            last_version: Cut::last_version(cut),
+            budget: budget.clone(),
+            spilled: Spilled::default(),
+            by_key: Index::default(),
+            slots: Vec::new(),
+            marks: Vec::new(),
+            cells: Vec::new(),
+            touched: Vec::new(),
+            unsaved: Vec::new(),
+            other_types: HashSet::new(),
+            folder: Folder::default(),
         }
     }
 
@@ -142,7 +165,8 @@ impl Sequencer {
         let (arena, width, mut start) = (context.arena, context.aggregate.state.initial.len(), 0);
         context.changes.counts.deliveries += heads.len() as u64;
         let guesses = self.by_key.guess(heads.iter().map(|head| head.key_hash));
-        let (mut inputs, witness) = (Vec::new(), Witness::new(records, arena));
+        let (originals, budget) = (Default::default(), self.budget.clone());
+        let (mut inputs, testimony, mut last) = (Vec::new(), Testimony::new(records, &originals, arena, &budget), None);
         for (position, head) in heads.iter().enumerate() {
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
                 self.prefetch_slot(slot, width);
@@ -153,8 +177,9 @@ impl Sequencer {
             }
 
             let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
-            let slot = guesses[position].filter(|&slot| self.slots[slot].has_key(body));
+            let slot = guesses[position].or(last).filter(|&slot| self.slots[slot].has_key(body));
             let slot = slot.unwrap_or_else(|| self.slot_of(head.key_hash, body, context.aggregate));
+            last = Some(slot);
             if *delivery == Delivery::Restored {
                 self.parking.note_saved(slot, head.version);
             }
@@ -169,15 +194,19 @@ impl Sequencer {
             } else {
                 head
             };
+            if head.version > self.last_version {
+                context.changes.counts.skipped += 1;
+                continue;
+            }
             match self.judge(slot, head, body, *delivery == Delivery::Again, &mut inputs, context) {
                 Verdict::Settled => {}
                 Verdict::Reject(reason, detail) => {
-                    self.reject(slot, head, reason, &detail, witness.evidence(head.row as usize, body), context);
+                    self.reject(slot, head, reason, &detail, testimony.evidence(head, body), context);
                 }
                 Verdict::Park => {
-                    let is_new = self
-                        .parking
-                        .park(slot, Parked { head: *head, evidence: witness.evidence(head.row as usize, body) });
+                    self.recall_parked(slot, head.version);
+                    let is_new =
+                        self.parking.park(slot, Parked { head: *head, evidence: testimony.evidence(head, body) });
                     self.marks[slot].parked += u32::from(is_new);
                     context.changes.counts.parked += u64::from(is_new);
                     context.changes.counts.duplicates += u64::from(!is_new);
@@ -205,6 +234,7 @@ impl Sequencer {
             let first = self.cells.len();
             self.cells.resize_with(first + aggregate.state.initial.len(), Cell::default);
             self.cells[first..].clone_from_slice(&aggregate.state.initial);
+            self.recall(self.slots.len() - 1, key_hash, aggregate.state.initial.len());
             self.slots.len() - 1
         })
     }
@@ -212,7 +242,7 @@ impl Sequencer {
     /// The next number for a delivery without a version, unless its id has been seen. One that `is_numbered` keeps its own.
     fn number(&mut self, slot: usize, head: &Head, body: &[u8], is_numbered: bool) -> Option<i64> {
         if Unpack::new(body).nth(1).is_some_and(|id| !id.is_null()) {
-            match self.inbox.find(slot, head.id_hash) {
+            match self.inbox.find(slot, head.id_hash, &self.budget) {
                 None => self.inbox.insert(slot, head.id_hash, 0),
                 Some(_) if is_numbered => {}
                 Some(_) => return None,
@@ -241,7 +271,7 @@ impl Sequencer {
         let Slot { next, ref rejects, .. } = self.slots[slot];
         let check = ((head.content_hash ^ (head.version as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) >> 32) as u32;
         let by_arrival = context.aggregate.by_arrival;
-        let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash) };
+        let seen = if by_arrival { None } else { self.inbox.find(slot, head.id_hash, &self.budget) };
         let was_applied = seen == Some(check) && head.version < next && head.rule != Head::POISON;
         if was_applied || rejects.as_ref().is_some_and(|rejects| !is_repair && rejects.knows(head)) {
             context.changes.counts.duplicates += 1;
@@ -258,6 +288,14 @@ impl Sequencer {
             Verdict::Reject(Reason::Fork, format!("another event took version {} first", head.version))
         } else if head.version > next {
             Verdict::Park
+        } else if head.rule == Head::LATER {
+            self.slots[slot].next = next + 1;
+            self.marks[slot].passed += 1;
+            context.changes.counts.skipped += 1;
+            if !by_arrival && seen.is_none() {
+                self.inbox.insert(slot, head.id_hash, check);
+            }
+            Verdict::Settled
         } else if seen.is_some() {
             self.slots[slot].next = next + 1;
             self.note_use(head, Unpack::new(body).last(), context);
@@ -293,7 +331,7 @@ impl Sequencer {
         inputs[2..KNOWN_TO_FOLD + event.carried.len()].iter_mut().for_each(|input| values.next_into(input));
         let cells = &mut self.cells[slot * state.initial.len()..][..state.initial.len()];
         self.marks[slot].has_row = self.folder.apply(state, &event.rule, inputs, cells, arena)? == Outcome::Kept;
-        self.slots[slot].next = head.version + 1;
+        (self.slots[slot].next, self.marks[slot].passed) = (head.version + 1, 0);
         context.changes.counts.applied += 1;
         for (tap, columns) in &event.taps {
             context.changes.tap(*tap, columns, &Scope { columns: inputs, state: cells, variables: &[], arena }, 1);
@@ -343,7 +381,7 @@ impl Sequencer {
             Reason::Poison => rejects.note_unresolved(version, id),
             _ => {}
         }
-        let judge = Judge::Aggregate { index: self.index, slot, version, content };
+        let judge = Judge::Aggregate { index: self.index, version, content };
         context.docket.add(
             id,
             Case { judge, home: (self.marks[slot].group, self.root), row, evidence, rank: 0 },
@@ -361,9 +399,9 @@ impl Sequencer {
 
     /// Gives parked events their turn for as long as the version advances.
     fn release(&mut self, slot: usize, context: &mut Context) {
-        while self.marks[slot].parked > 0
-            && let Some(turn) = self.parking.take_turn(slot, self.slots[slot].next)
-        {
+        while self.marks[slot].parked > 0 {
+            self.recall_parked(slot, self.slots[slot].next);
+            let Some(turn) = self.parking.take_turn(slot, self.slots[slot].next) else { break };
             for Parked { head, evidence } in turn {
                 self.marks[slot].parked -= 1;
                 context.changes.counts.parked -= 1;
@@ -379,12 +417,18 @@ impl Sequencer {
 
     /// Retracts the aggregate's rows before its first change in a tick.
     #[inline(always)]
-    fn touch(&mut self, slot: usize, context: &mut Context) {
+    fn retract(&mut self, slot: usize, context: &mut Context) {
         if !self.marks[slot].is_touched {
             self.marks[slot].is_touched = true;
             self.touched.push(slot as u32);
             self.publish(slot, -1, context);
         }
+    }
+
+    /// Before each change.
+    #[inline(always)]
+    fn touch(&mut self, slot: usize, context: &mut Context) {
+        self.retract(slot, context);
         if self.saves && !std::mem::replace(&mut self.marks[slot].is_unsaved, true) {
             self.unsaved.push(slot as u32);
         }
@@ -393,7 +437,7 @@ impl Sequencer {
     fn publish(&self, slot: usize, copies: isize, context: &mut Context) {
         let (Slot { key, next, rejects }, width) = (&self.slots[slot], context.aggregate.state.initial.len());
         if self.marks[slot].has_row {
-            let columns = [key.get(0), Datum::Int(next - 1)];
+            let columns = [key.get(0), Datum::Int(next - 1 - i64::from(self.marks[slot].passed))];
             let scope = Scope {
                 columns: &columns,
                 state: &self.cells[slot * width..][..width],
@@ -428,6 +472,6 @@ impl Sequencer {
 
     /// Frees what only further deliveries would need.
     pub fn end_of_input(&mut self) {
-        (self.by_key, self.inbox) = Default::default();
+        (self.by_key, self.inbox, self.spilled) = Default::default();
     }
 }

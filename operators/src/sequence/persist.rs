@@ -23,7 +23,14 @@ use crate::saved::{self, Entry, Kind, Part};
 /// An applied id's hash and its check.
 const ID_BYTES: usize = 12;
 
-fn push_id(log: &mut Vec<u8>, (id_hash, check): (u64, u32)) {
+pub(super) fn ids_in(log: &[u8]) -> impl Iterator<Item = (u64, u32)> {
+    log.as_chunks::<ID_BYTES>()
+        .0
+        .iter()
+        .map(|&[hash @ .., a, b, c, d]| (u64::from_le_bytes(hash), u32::from_le_bytes([a, b, c, d])))
+}
+
+pub(super) fn push_id(log: &mut Vec<u8>, (id_hash, check): (u64, u32)) {
     log.extend_from_slice(&(u128::from(id_hash) | u128::from(check) << 64).to_le_bytes()[..ID_BYTES]);
 }
 
@@ -117,17 +124,14 @@ impl Sequencer {
         self.by_key.prefetch(Sequencer::hash_of(key));
     }
 
-    /// Rows are inserted when the tick closes, and no row of a restored aggregate is out before that.
-    fn restored_slot(&mut self, key: &[u8], context: &Context) -> usize {
+    fn restored_slot(&mut self, key: &[u8], context: &mut Context) -> usize {
         let slot = self.slot_of(Sequencer::hash_of(key), key, context.aggregate);
-        if !std::mem::replace(&mut self.marks[slot].is_touched, true) {
-            self.touched.push(slot as u32);
-        }
+        self.retract(slot, context);
         slot
     }
 
     /// Entries come oldest first.
-    pub fn restore(&mut self, entry: Entry, context: &Context) {
+    pub fn restore(&mut self, entry: Entry, context: &mut Context) {
         let (slot, width) = (self.restored_slot(entry.key, context), context.aggregate.state.initial.len());
         let mut values = Unpack::new(entry.value);
         if let Some(Datum::Int(next)) = values.next() {
@@ -138,11 +142,7 @@ impl Sequencer {
         }
         self.marks[slot].has_row = values.next().is_some_and(|value| value.is_true());
         self.cells[slot * width..][..width].iter_mut().zip(values).for_each(|(cell, value)| *cell = Cell::new(value));
-        let ids = entry.log.as_chunks::<ID_BYTES>().0.iter().map(|id| {
-            let [hash @ .., a, b, c, d] = *id;
-            (u64::from_le_bytes(hash), u32::from_le_bytes([a, b, c, d]))
-        });
-        self.inbox.restore(slot, ids);
+        self.inbox.restore(slot, ids_in(entry.log));
     }
 
     /// Rejects come after all aggregates.
@@ -154,7 +154,7 @@ impl Sequencer {
         if findings::is_poison(&reject.row) && !findings::is_resolved(&reject.row) {
             rejects.note_unresolved(version, id);
         }
-        Judge::Aggregate { index: self.index, slot, version, content }
+        Judge::Aggregate { index: self.index, version, content }
     }
 
     /// The rules that this worker's applied events have gone through, by the type of event.

@@ -1,11 +1,12 @@
 //! What an aggregate keeps of the deliveries that it has rejected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use hashbrown::HashSet;
+use serde::{Deserialize, Serialize};
 
 use crate::parcel::Head;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Rejects {
     /// The version and content of each.
     pub known: HashSet<(i64, u64)>,

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldline_operators::counts::Counts;
+use foldline_plan::Plan;
 use foldline_plan::fingerprint::{Fingerprint, Usage};
 use foldline_stores::manifest::Cursor;
-use foldline_stores::position::Offsets;
+use foldline_stores::position::{BucketPosition, Offsets};
 use serde::{Deserialize, Serialize};
 
 use crate::health::Findings;
@@ -20,13 +21,25 @@ pub(crate) struct Manifest {
     /// The number of the manifest with which its writer took over, and a token of that writer's.
     pub writer: u64,
     pub token: String,
+    /// Tells one build of the tables from another, for the cursors of sinks.
     pub generation: String,
+    /// When that was begun, in milliseconds since 1970.
+    #[serde(default)]
+    pub begun_at: i64,
     /// Zero if nothing has been committed.
     pub epoch: u64,
     /// In milliseconds since 1970.
     pub committed_at: i64,
     pub fingerprint: Fingerprint,
     pub usage: Usage,
+    /// The pipeline file, without what can hold a secret, and whether it was planned to be served.
+    #[serde(default)]
+    pub rules: String,
+    #[serde(default)]
+    pub serves: bool,
+    /// The number of the last switch of generations after which it has taken the steps of the one before.
+    #[serde(default)]
+    pub switch: u64,
     /// The collections that are kept of applied events.
     pub roots: Vec<String>,
     pub counts: Counts,
@@ -41,6 +54,8 @@ pub(crate) struct Manifest {
 pub(crate) struct Reading {
     /// By the name of the reader.
     pub offsets: BTreeMap<String, Offsets>,
+    #[serde(default)]
+    pub buckets: BTreeMap<String, BucketPosition>,
     /// How many steps have been taken. The others are left from before a rebuild.
     pub steps_taken: usize,
     /// The number of the last repair.
@@ -91,6 +106,11 @@ pub(crate) enum Shelf {
 }
 
 impl Manifest {
+    pub fn made_with(self, plan: &Plan, roots: Vec<String>) -> Manifest {
+        let (pipeline, fingerprint) = (plan.name.clone(), plan.fingerprint.clone());
+        Manifest { pipeline, fingerprint, rules: plan.rules(), serves: plan.options.serves, roots, ..self }
+    }
+
     pub fn cursor(&self, epoch: u64) -> Cursor {
         Cursor { generation: self.generation.clone(), epoch }
     }

@@ -1,9 +1,9 @@
 //! Merges a shelf's layers, so that their number grows with the logarithm of the state and old entries go.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use foldline_operators::saved::{self, KEY_GROUPS};
+use foldline_model::budget::Budget;
+use foldline_operators::pile::Pile;
 use foldline_stores::block_on;
 
 use super::Folder;
@@ -22,31 +22,17 @@ pub(super) fn due(layers: &[Layer]) -> Option<usize> {
     (0..=last).find(|&first| sizes[first] <= sizes[first + 1..].iter().sum()).or((layers.len() >= MANY).then_some(last))
 }
 
-/// Works through a range of key groups at a time, so its memory does not grow with the state.
+/// Its memory does not grow with the state.
 pub(super) fn merge(
     folder: &Folder,
     layers: &[Layer],
     is_oldest: bool,
+    budget: &Budget,
     is_cancelled: &AtomicBool,
 ) -> Result<Layer, Error> {
-    let (files, mut loaded, mut merged) = (layers.concat(), HashMap::new(), Vec::new());
-    for groups in saved::ranges(0..KEY_GROUPS, files.iter().map(|file| file.bytes as usize).sum()) {
-        if is_cancelled.load(Ordering::Relaxed) {
-            break;
-        }
-        let overlaps =
-            |index: &usize| files[*index].groups.start < groups.end && groups.start < files[*index].groups.end;
-        loaded.retain(|index, _| overlaps(index));
-        let inputs: Vec<_> = (0..files.len()).filter(overlaps).collect();
-        for &index in &inputs {
-            if let std::collections::hash_map::Entry::Vacant(vacancy) = loaded.entry(index) {
-                vacancy.insert(block_on(folder.read(&files[index]))?);
-            }
-        }
-        let part = saved::merge(inputs.iter().map(|index| &loaded[index][..]), groups.clone(), is_oldest);
-        if !part.bytes.is_empty() {
-            merged.push(block_on(folder.write(part))?);
-        }
+    let (mut pile, goes_on) = (Pile::default(), || !is_cancelled.load(Ordering::Relaxed));
+    for file in layers.iter().flatten().take_while(|_| goes_on()) {
+        pile.push(&block_on(folder.read(file))?, budget)?;
     }
-    Ok(merged)
+    pile.into_parts(is_oldest).take_while(|_| goes_on()).map(|part| Ok(block_on(folder.write(part?))?)).collect()
 }

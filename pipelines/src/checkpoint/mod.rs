@@ -9,6 +9,7 @@
 mod folder;
 pub(crate) mod manifest;
 mod merge;
+mod pin;
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
@@ -16,12 +17,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
+use foldline_model::budget::Budget;
 use foldline_operators::saved::{PART_BYTES, Part};
 use foldline_stores::series::{RecordError, token};
 use foldline_stores::{StoreError, Task, block_on, in_background};
 
-pub(crate) use self::folder::Folder;
-use self::folder::PARTS;
+pub(crate) use self::folder::{FIRST_GENERATION, Folder, GENERATIONS, PARTS};
 use self::manifest::{Layer, Manifest, PartFile, Shelf, Shelves};
 use crate::Error;
 
@@ -48,6 +49,7 @@ pub(crate) struct Checkpoints {
     uploads: VecDeque<(usize, Task<Result<PartFile, StoreError>>)>,
     merges: [Option<Merge>; 3],
     is_cancelled: Arc<AtomicBool>,
+    budget: Arc<Budget>,
     deleting: Option<Task<Result<(), StoreError>>>,
 }
 
@@ -55,12 +57,12 @@ impl Checkpoints {
     /// Fences every earlier writer, unless `check` refuses the last manifest. With `is_rebuild`, a damaged one is passed over.
     pub fn take_over(
         mut folder: Folder,
-        pipeline: &str,
         is_rebuild: bool,
+        budget: &Arc<Budget>,
         check: impl Fn(&Manifest) -> Result<(), Error>,
     ) -> Result<Checkpoints, Error> {
         let (number, manifest) = loop {
-            let empty = || Manifest { pipeline: pipeline.into(), ..Manifest::default() };
+            let empty = || Manifest { pipeline: folder.pipeline.clone(), ..Manifest::default() };
             let (last, manifest) = match folder.latest() {
                 Err(Error::Record(RecordError::Damaged { .. })) if is_rebuild => {
                     (block_on(folder.manifests.numbers(0))?.pop().unwrap_or(0), empty())
@@ -87,6 +89,7 @@ impl Checkpoints {
             uploads: VecDeque::new(),
             merges,
             is_cancelled: Arc::default(),
+            budget: budget.clone(),
         })
     }
 
@@ -132,6 +135,11 @@ impl Checkpoints {
         }
         self.uploads.push_back((shelf as usize, self.upload(part)));
         self.finish_uploads(UPLOADS)
+    }
+
+    /// Adds a file that another process has stored.
+    pub fn adopt(&mut self, shelf: Shelf, file: PartFile) {
+        self.layers[shelf as usize].push(file);
     }
 
     /// Starts to store what has been added and is still held back.
@@ -201,7 +209,9 @@ impl Checkpoints {
             *merge = merge::due(layers).map(|first| {
                 let (folder, input, is_cancelled) =
                     (self.folder.clone(), layers[first..].to_vec(), self.is_cancelled.clone());
-                let thread = in_background("merge", move || merge::merge(&folder, &input, first == 0, &is_cancelled));
+                let budget = self.budget.clone();
+                let thread =
+                    in_background("merge", move || merge::merge(&folder, &input, first == 0, &budget, &is_cancelled));
                 Merge { layers: first..layers.len(), thread }
             });
         }

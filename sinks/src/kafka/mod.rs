@@ -115,10 +115,12 @@ impl KafkaSink {
         producer.begin_transaction().map_err(failed)?;
         for (index, mut held) in held.into_iter().enumerate() {
             let (topic, encoder, changes) = (&self.topics[index], &self.encoders[index], epoch.tables[index]);
-            encoder.encode(changes, |key, value| match held.remove(key.as_bytes()).zip(value) {
-                Some((hash, value)) if hash == xxh3_128(value.as_bytes()) => Ok(()),
-                _ => self.send(producer, topic, &number, key.as_bytes(), value),
-            })?;
+            for piece in changes.pieces(epoch.budget) {
+                encoder.encode(&*piece?, |key, value| match held.remove(key.as_bytes()).zip(value) {
+                    Some((hash, value)) if hash == xxh3_128(value.as_bytes()) => Ok(()),
+                    _ => self.send(producer, topic, &number, key.as_bytes(), value),
+                })?;
+            }
             held.keys().try_for_each(|key| self.send(producer, topic, &number, key, None))?;
             let stored = StoredCursor {
                 foldline_format: FORMAT_VERSION,
@@ -209,8 +211,8 @@ impl Connector for KafkaSink {
         self.encoders[table].observes()
     }
 
-    fn observe(&mut self, tables: &[&Changes]) {
-        self.encoders.iter_mut().zip(tables).for_each(|(encoder, changes)| encoder.observe(changes));
+    fn observe(&mut self, table: usize, changes: &Changes) {
+        self.encoders[table].observe(changes);
     }
 
     fn switch(&mut self, epoch: &Epoch) -> Result<(), SinkError> {

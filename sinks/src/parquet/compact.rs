@@ -1,8 +1,10 @@
 //! Decides when appended changes are merged, and merges them on a thread of its own.
 
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use foldline_model::budget::Budget;
 use foldline_plan::table::Table;
 use foldline_stores::manifest::TableEntry;
 use foldline_stores::series::Series;
@@ -50,7 +52,7 @@ impl Compactor {
         tables: &[Table],
         entries: &[TableEntry],
         interval: Duration,
-        threads: usize,
+        means: (usize, Arc<Budget>),
     ) {
         let most = entries.iter().map(|entry| entry.changes.len()).max().unwrap_or(0);
         if most == 0 || self.job.is_some() {
@@ -69,7 +71,7 @@ impl Compactor {
             .zip(entries.iter().cloned())
             .enumerate()
             .filter(|(_, (_, entry))| entry.changes.len() >= least);
-        let (due, writer): (Vec<_>, _) = (due.collect(), Writer::new(records, commit, threads));
+        let (due, writer): (Vec<_>, _) = (due.collect(), Writer::new(records, commit, means));
         let compact = move |(index, (table, entry)): (usize, (Table, TableEntry))| {
             Ok((index, entry.changes.len(), table::compacted(&writer, &table, &entry, is_full)?))
         };

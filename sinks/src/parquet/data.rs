@@ -1,11 +1,12 @@
 //! Writes a table's data files: whole, as appended changes, or with changes merged into the files that they touch.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use arrow::datatypes::i256;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+use foldline_model::budget::{Budget, Share};
 use foldline_plan::files::segment;
 use foldline_plan::table::Table;
 use foldline_stores::block_on;
@@ -13,7 +14,7 @@ use foldline_stores::manifest::{ChangeFiles, DataFile};
 use foldline_stores::series::{Series, checksum, token};
 
 use super::encode::{self, Totals};
-use crate::{Changes, Run, SinkError};
+use crate::{Changes, Delta, Run, SinkError, Spool};
 
 const FILE_ROWS: usize = 1 << 17;
 const FILE_BYTES: usize = 128 << 20;
@@ -32,23 +33,22 @@ pub(super) fn parse_folder(name: &str) -> Option<u64> {
 }
 
 /// Does `work` for each item on up to `threads` threads, and gives the results in order.
-pub(super) fn in_parallel<I: Send, T: Send>(
+pub fn in_parallel<I: Send, T: Send, E: Send>(
     items: Vec<I>,
     threads: usize,
-    work: impl Fn(I) -> Result<T, SinkError> + Sync,
-) -> Result<Vec<T>, SinkError> {
+    work: impl Fn(I) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
     let (threads, queue) = (threads.min(items.len()), Mutex::new(items.into_iter().enumerate()));
     let next = || queue.lock().ok()?.next();
-    let share = || {
-        std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect::<Result<Vec<_>, SinkError>>()
-    };
+    let share =
+        || std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect::<Result<Vec<_>, E>>();
     let mut results = std::thread::scope(|scope| {
         let others: Vec<_> = (1..threads).map(|_| scope.spawn(share)).collect();
         let mut results = share()?;
         for thread in others {
             results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
-        Ok::<_, SinkError>(results)
+        Ok(results)
     })?;
     results.sort_by_key(|result| result.0);
     Ok(results.into_iter().map(|result| result.1).collect())
@@ -60,15 +60,17 @@ pub(super) struct Writer {
     folder: String,
     files: AtomicUsize,
     threads: usize,
+    budget: Arc<Budget>,
 }
 
 impl Writer {
-    pub fn new(records: &Series, commit: u64, threads: usize) -> Writer {
+    pub fn new(records: &Series, commit: u64, (threads, budget): (usize, Arc<Budget>)) -> Writer {
         Writer {
             records: records.clone(),
             folder: format!("data/{commit:010}-{}", token()),
             files: AtomicUsize::new(0),
             threads,
+            budget,
         }
     }
 
@@ -106,35 +108,67 @@ impl Writer {
         self.store(table, encode::split(rows, FILE_ROWS, FILE_BYTES))
     }
 
-    /// An empty table has one file, for its columns.
-    pub fn whole(&self, table: &Table, rows: &[&[u8]]) -> Result<(Vec<DataFile>, Totals), SinkError> {
-        if rows.is_empty() { self.store(table, vec![&[]]) } else { self.write(table, rows) }
-    }
-
-    /// Also gives the totals of the added rows and of the removed ones.
-    pub fn append(&self, table: &Table, changes: &Changes) -> Result<(ChangeFiles, [Totals; 2]), SinkError> {
-        let [added, removed] = changes.sides();
-        let ((added, plus), (removed, minus)) = (self.write(table, &added)?, self.write(table, &removed)?);
-        let plain = |files: Vec<DataFile>| files.into_iter().map(|file| DataFile { first_row: None, ..file }).collect();
-        Ok((ChangeFiles { added: plain(added), removed: plain(removed) }, [plus, minus]))
-    }
-
-    fn read(&self, files: &[DataFile], copies: isize, run: &mut Run) -> Result<(), SinkError> {
-        for file in files {
-            let bytes = block_on(self.records.verified(&file.path, &file.checksum))?;
-            encode::decode(bytes, copies, run).map_err(|cause| self.records.damaged(&file.path, cause))?;
+    /// Does `work` for each piece in turn, while the next is merged.
+    pub fn each_piece(
+        &self,
+        changes: &Delta,
+        mut work: impl FnMut(&Changes) -> Result<(), SinkError>,
+    ) -> Result<(), SinkError> {
+        let mut pieces = changes.pieces(&self.budget);
+        if changes.held().is_some() {
+            return pieces.try_for_each(|piece| work(&*piece?));
         }
-        Ok(())
+        std::thread::scope(|scope| {
+            let (sender, merged) = std::sync::mpsc::sync_channel(0);
+            scope.spawn(move || pieces.try_for_each(|piece| sender.send(piece).map_err(drop)));
+            merged.into_iter().try_for_each(|piece| work(&*piece?))
+        })
+    }
+
+    /// An empty table has one file, for its columns.
+    pub fn or_empty(&self, table: &Table, files: Vec<DataFile>) -> Result<Vec<DataFile>, SinkError> {
+        if files.is_empty() { Ok(self.store(table, vec![&[]])?.0) } else { Ok(files) }
+    }
+
+    /// Writes the rows that came and those that went. Gives `count` each piece's growth, and the totals of both.
+    pub fn append(
+        &self,
+        table: &Table,
+        changes: &Delta,
+        mut count: impl FnMut(i64, [Totals; 2]),
+    ) -> Result<ChangeFiles, SinkError> {
+        let (mut files, mut last_row) = (ChangeFiles::default(), None);
+        self.each_piece(changes, |piece| {
+            let [added, removed] = piece.sides();
+            let ((mut more, plus), (mut fewer, minus)) = (self.write(table, &added)?, self.write(table, &removed)?);
+            // A row's copies can lie in two pieces.
+            if let Some(first) = more.first_mut().filter(|_| last_row.as_deref() == added.first().copied()) {
+                first.first_row = None;
+            }
+            last_row = added.last().map(|row| row.to_vec());
+            files.added.append(&mut more);
+            files.removed.append(&mut fewer);
+            count(added.len() as i64 - removed.len() as i64, [plus, minus]);
+            Ok(())
+        })?;
+        Ok(files)
+    }
+
+    fn read(&self, file: &DataFile, take: &mut dyn FnMut(&[u8])) -> Result<(), SinkError> {
+        let bytes = block_on(self.records.verified(&file.path, &file.checksum))?;
+        Ok(encode::decode(bytes, take).map_err(|cause| self.records.damaged(&file.path, cause))?)
     }
 
     /// What appended changes come to in all.
-    pub fn read_changes(&self, table: &Table, changes: &[ChangeFiles]) -> Result<Changes, SinkError> {
-        let mut run = Run::new(&table.key);
-        for ChangeFiles { added, removed } in changes {
-            self.read(added, 1, &mut run)?;
-            self.read(removed, -1, &mut run)?;
+    pub fn read_changes(&self, table: &Table, changes: &[ChangeFiles]) -> Result<Delta, SinkError> {
+        let mut spool = Spool::new(&table.key);
+        for (files, copies) in changes.iter().flat_map(|ChangeFiles { added, removed }| [(added, 1), (removed, -1)]) {
+            for file in files {
+                self.read(file, &mut |row| spool.push(row, copies))?;
+                Spool::keep_within([&mut spool], self.budget.share(Share::Rows), &self.budget)?;
+            }
         }
-        Ok(Changes::merge(&table.key, [run]))
+        Ok(spool.finish())
     }
 
     /// The table's files with `changes` merged in. Those in whose range no change falls stay.
@@ -161,7 +195,7 @@ impl Writer {
                 return Ok(own.to_vec());
             }
             let mut run = Run::new(&table.key);
-            self.read(own, 1, &mut run)?;
+            own.iter().try_for_each(|file| self.read(file, &mut |row| run.push(row, 1)))?;
             changes.range(start..end).for_each(|(row, copies)| run.push(row, copies));
             let merged = Changes::merge(&table.key, [run]);
             let [rows, lacking] = merged.sides();
@@ -170,7 +204,9 @@ impl Writer {
             }
             Ok(self.write(table, &rows)?.0)
         };
-        let files = in_parallel((0..units.len()).collect(), self.threads, rewrite)?.concat();
-        if files.is_empty() { Ok(self.whole(table, &[])?.0) } else { Ok(files) }
+        self.or_empty(
+            table,
+            in_parallel::<_, _, SinkError>((0..units.len()).collect(), self.threads, rewrite)?.concat(),
+        )
     }
 }

@@ -10,8 +10,6 @@ use foldline_plan::table::Table;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 
-use crate::Run;
-
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 16 << 20;
 
@@ -69,8 +67,7 @@ pub(super) fn encode(table: &Table, rows: &[&[u8]]) -> Result<(Bytes, Totals), P
     Ok((writer.into_inner()?.into(), totals))
 }
 
-/// Adds `copies` of each of the file's rows to `run`.
-pub(super) fn decode(file: Bytes, copies: isize, run: &mut Run) -> Result<(), ParquetError> {
+pub(super) fn decode(file: Bytes, take: &mut dyn FnMut(&[u8])) -> Result<(), ParquetError> {
     let (mut arena, mut packed) = (Arena::default(), Vec::new());
     for batch in ParquetRecordBatchReaderBuilder::try_new(file)?.with_batch_size(BATCH_ROWS / 4).build()? {
         let batch = batch?;
@@ -80,7 +77,7 @@ pub(super) fn decode(file: Bytes, copies: isize, run: &mut Run) -> Result<(), Pa
         for row in 0..batch.num_rows() {
             packed.clear();
             values.iter().for_each(|column| column[row].pack(&mut packed));
-            run.push(&packed, copies);
+            take(&packed);
         }
     }
     Ok(())

@@ -136,7 +136,7 @@ impl Ledger {
             manifest.tables.iter().map(|table| (scripts::symlink_path(&table.name), scripts::symlink(&root, table)));
         let mut due: Vec<_> = symlinks.collect();
         due.extend([
-            (DUCKDB.into(), scripts::duckdb(&root, &manifest.tables)),
+            (DUCKDB.into(), scripts::duckdb(&root, manifest)),
             (ATHENA.into(), scripts::athena(&root, tables.iter())),
             (MANIFEST.into(), serde_json::to_string_pretty(manifest).expect("manifests have only text keys") + "\n"),
         ]);

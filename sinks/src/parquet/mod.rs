@@ -20,16 +20,19 @@ pub mod scripts;
 mod table;
 mod tidy;
 
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use foldline_model::budget::Budget;
 use foldline_plan::sink::Folder;
 use foldline_plan::table::Table;
 use foldline_stores::manifest::{Cursor, Manifest, TableEntry};
 use foldline_stores::{Patience, Store, at_once, block_on, in_background};
 
 use self::compact::Compactor;
-use self::data::{Writer, in_parallel};
+use self::data::Writer;
+pub use self::data::in_parallel;
 use self::ledger::Ledger;
 use crate::{Connector, Epoch, SinkError};
 
@@ -42,7 +45,10 @@ pub struct ParquetSink {
     ledger: Ledger,
     staged: Option<Vec<TableEntry>>,
     compactor: Compactor,
-    threads: usize,
+    /// How many threads may encode at once, and the memory for them.
+    means: (usize, Arc<Budget>),
+    /// Why the tables are not authoritative, if they are not.
+    caveat: Option<String>,
     /// The last record that has been tidied up to, and when.
     tidied: (u64, Instant),
     tidying: Option<JoinHandle<Result<(), SinkError>>>,
@@ -51,11 +57,14 @@ pub struct ParquetSink {
 impl ParquetSink {
     pub fn open(
         pipeline: &str,
+        caveat: Option<String>,
         folder: &Folder,
         tables: Vec<Table>,
         patience: &Patience,
     ) -> Result<ParquetSink, SinkError> {
-        let mut ledger = Ledger::new(Store::open(&folder.location, patience)?, pipeline);
+        // Under another name, so that neither kind of output can take the other's folder.
+        let name = if caveat.is_some() { format!("{pipeline} (not authoritative)") } else { pipeline.into() };
+        let mut ledger = Ledger::new(Store::open(&folder.location, patience)?, &name);
         block_on(ledger.read_pointers(&tables))?;
         let (compactor, tidied) = (Compactor::default(), (0, Instant::now()));
         Ok(ParquetSink {
@@ -64,7 +73,8 @@ impl ParquetSink {
             ledger,
             staged: None,
             compactor,
-            threads: 1,
+            means: (1, Budget::unlimited()),
+            caveat,
             tidied,
             tidying: None,
         })
@@ -100,14 +110,21 @@ impl ParquetSink {
         let mut has_changed = self.compactor.adopt(&mut manifest.tables, is_last)?;
         if is_last {
             let (records, commit) = (&self.ledger.records, self.ledger.number + 1);
-            self.compactor.start(records, commit, &self.tables, &manifest.tables, Duration::ZERO, self.threads);
+            self.compactor.start(records, commit, &self.tables, &manifest.tables, Duration::ZERO, self.means.clone());
             has_changed |= self.compactor.adopt(&mut manifest.tables, true)?;
         }
         if has_changed {
             self.commit(manifest.clone())?;
         }
         let interval = self.folder.compact_interval.max(Duration::from_millis(1));
-        self.compactor.start(&self.ledger.records, self.ledger.number + 1, &self.tables, &manifest.tables, interval, 1);
+        self.compactor.start(
+            &self.ledger.records,
+            self.ledger.number + 1,
+            &self.tables,
+            &manifest.tables,
+            interval,
+            (1, self.means.1.clone()),
+        );
         Ok(())
     }
 
@@ -139,11 +156,11 @@ impl Connector for ParquetSink {
 
     fn stage(&mut self, epoch: &Epoch) -> Result<(), SinkError> {
         // Twice the threads, since each waits for the store half of the time.
-        self.threads = 2 * epoch.threads;
+        self.means = (2 * epoch.threads, epoch.budget.clone());
         if epoch.is_whole {
             self.compactor = Compactor::default();
         }
-        let writer = Writer::new(&self.ledger.records, self.ledger.number + 1, self.threads);
+        let writer = Writer::new(&self.ledger.records, self.ledger.number + 1, self.means.clone());
         let (tables, before) = (&self.tables, self.manifest().filter(|_| !epoch.is_whole));
         let stage = |index: usize| match before {
             None => table::whole(&writer, &tables[index], epoch.tables[index]),
@@ -151,8 +168,16 @@ impl Connector for ParquetSink {
                 table::changed(&writer, &tables[index], &before.tables[index], epoch.tables[index], epoch.is_last)
             }
         };
-        self.staged =
-            Some(in_parallel((0..tables.len()).rev().collect(), self.threads, stage)?.into_iter().rev().collect());
+        self.staged = Some(
+            in_parallel(
+                (0..tables.len()).rev().collect(),
+                if epoch.tables.iter().all(|table| table.held().is_some()) { self.means.0 } else { 1 },
+                stage,
+            )?
+            .into_iter()
+            .rev()
+            .collect(),
+        );
         Ok(())
     }
 
@@ -162,6 +187,7 @@ impl Connector for ParquetSink {
         self.commit(Manifest {
             stamp: self.ledger.stamp.clone(),
             commit: 0,
+            non_authoritative: self.caveat.clone(),
             cursor: epoch.cursor.clone(),
             written_at: String::new(),
             counts: epoch.counts.clone(),

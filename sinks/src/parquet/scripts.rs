@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, FieldRef};
 use foldline_model::types;
 use foldline_plan::files::{Location, segment};
 use foldline_plan::table::Table;
-use foldline_stores::manifest::{DataFile, FORMAT_VERSION, TableEntry};
+use foldline_stores::manifest::{DataFile, FORMAT_VERSION, Manifest, TableEntry};
 
 /// How a script that the sink may replace begins.
 pub(super) const SIGNATURE: &str = "-- Written by Foldline";
@@ -32,12 +32,13 @@ fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-pub(super) fn duckdb(root: &Location, tables: &[TableEntry]) -> String {
+pub(super) fn duckdb(root: &Location, Manifest { tables, non_authoritative, .. }: &Manifest) -> String {
     let scan = |files: Vec<&DataFile>| {
         let files: Vec<_> = files.iter().map(|file| format!("  '{}'", pattern(&root.join(&file.path)))).collect();
         format!("read_parquet([\n{}\n], hive_partitioning = false)", files.join(",\n"))
     };
     let mut script = heading("duckdb -init duckdb.sql");
+    script.extend(non_authoritative.iter().map(|caveat| format!("-- NOT AUTHORITATIVE: these tables are {caveat}.\n")));
     for table in tables {
         let rows = scan(table.files.iter().chain(table.changes.iter().flat_map(|changes| &changes.added)).collect());
         let removed: Vec<_> = table.changes.iter().flat_map(|changes| &changes.removed).collect();

@@ -4,11 +4,11 @@ use arrow::datatypes::{Decimal256Type, DecimalType, i256};
 use foldline_model::exact::Exact;
 use foldline_model::types;
 use foldline_plan::table::Table;
-use foldline_stores::manifest::{ColumnEntry, TableEntry};
+use foldline_stores::manifest::{ChangeFiles, ColumnEntry, TableEntry};
 
 use super::data::Writer;
 use super::encode::{self, Totals};
-use crate::{Changes, SinkError};
+use crate::{Delta, SinkError};
 
 /// A table whose files have at most this size is written anew for each change.
 const SMALL_BYTES: u64 = 256 << 10;
@@ -40,13 +40,19 @@ fn count(entry: &mut TableEntry, table: &Table, rows: i64, [plus, minus]: [Total
     }
 }
 
-pub(super) fn whole(writer: &Writer, table: &Table, rows: &Changes) -> Result<TableEntry, SinkError> {
-    let [rows, retracted] = rows.sides();
-    assert!(retracted.is_empty(), "a row was retracted more often than it was inserted");
-    let (files, totals) = writer.whole(table, &rows)?;
-    let mut entry = TableEntry { files, ..empty(table) };
-    count(&mut entry, table, rows.len() as i64, [totals, encode::totals(table, &[])]);
-    Ok(entry)
+pub(super) fn whole(writer: &Writer, table: &Table, rows: &Delta) -> Result<TableEntry, SinkError> {
+    let mut entry = empty(table);
+    count(&mut entry, table, 0, [(); 2].map(|()| encode::totals(table, &[])));
+    let ChangeFiles { added, removed } =
+        writer.append(table, rows, |rows, totals| count(&mut entry, table, rows, totals))?;
+    assert!(removed.is_empty(), "a row was retracted more often than it was inserted");
+    Ok(TableEntry { files: writer.or_empty(table, added)?, ..entry })
+}
+
+/// Only a compaction needs to know where a file starts.
+fn plain(mut files: ChangeFiles) -> ChangeFiles {
+    files.added.iter_mut().chain(&mut files.removed).for_each(|file| file.first_row = None);
+    files
 }
 
 /// Changes are appended, unless merging them at once is cheap or is wanted anyway.
@@ -54,23 +60,22 @@ pub(super) fn changed(
     writer: &Writer,
     table: &Table,
     before: &TableEntry,
-    changes: &Changes,
+    changes: &Delta,
     is_last: bool,
 ) -> Result<TableEntry, SinkError> {
     let mut entry = before.clone();
-    if changes.is_empty() {
-        return Ok(entry);
-    }
     let is_small = entry.files.iter().map(|file| file.bytes).sum::<u64>() <= SMALL_BYTES;
-    let totals = if entry.changes.is_empty() && (is_small || is_last) {
-        entry.files = writer.rewrite(table, &entry.files, changes)?;
-        changes.sides().map(|rows| encode::totals(table, &rows))
-    } else {
-        let (files, totals) = writer.append(table, changes)?;
-        entry.changes.push(files);
-        totals
-    };
-    count(&mut entry, table, changes.iter().map(|(_, copies)| copies as i64).sum(), totals);
+    if entry.changes.is_empty() && (is_small || is_last) {
+        writer.each_piece(changes, |piece| {
+            entry.files = writer.rewrite(table, &entry.files, piece)?;
+            let rows = piece.iter().map(|(_, copies)| copies as i64).sum();
+            count(&mut entry, table, rows, piece.sides().map(|rows| encode::totals(table, &rows)));
+            Ok(())
+        })?;
+    } else if !changes.is_empty() {
+        let files = writer.append(table, changes, |rows, totals| count(&mut entry, table, rows, totals))?;
+        entry.changes.push(plain(files));
+    }
     Ok(entry)
 }
 
@@ -81,11 +86,13 @@ pub(super) fn compacted(
     before: &TableEntry,
     is_full: bool,
 ) -> Result<TableEntry, SinkError> {
-    let changes = writer.read_changes(table, &before.changes)?;
-    Ok(match is_full {
-        true => {
-            TableEntry { files: writer.rewrite(table, &before.files, &changes)?, changes: Vec::new(), ..before.clone() }
-        }
-        false => TableEntry { changes: vec![writer.append(table, &changes)?.0], ..before.clone() },
-    })
+    let (changes, mut entry) =
+        (writer.read_changes(table, &before.changes)?, TableEntry { changes: Vec::new(), ..before.clone() });
+    match is_full {
+        true => writer.each_piece(&changes, |piece| {
+            writer.rewrite(table, &entry.files, piece).map(|files| entry.files = files)
+        })?,
+        false => entry.changes.push(plain(writer.append(table, &changes, |_, _| {})?)),
+    }
+    Ok(entry)
 }

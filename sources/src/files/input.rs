@@ -31,6 +31,8 @@ pub(super) struct Input {
     pub origin: Arc<Origin>,
     pub needs: Arc<Needs>,
     pub partitions: Partitions,
+    /// Whether its row groups are left to whoever gets their tickets.
+    pub is_deferred: bool,
 }
 
 /// How positions and findings name a file: by its path from the source's folder, or its name if it is the source.
@@ -55,7 +57,16 @@ impl Input {
         let origin =
             Arc::new(Origin { source: source.into(), file: identify(store, &file).path, form, ..Origin::default() });
         let partitions = Partitions::of(&file.path, needs);
-        Ok(Input { store: store.clone(), file, format, compression, origin, needs: needs.clone(), partitions })
+        Ok(Input {
+            store: store.clone(),
+            file,
+            format,
+            compression,
+            origin,
+            needs: needs.clone(),
+            partitions,
+            is_deferred: false,
+        })
     }
 
     pub fn location(&self) -> String {
@@ -98,12 +109,12 @@ pub(super) enum Fetched {
     End(SourceFile),
 }
 
-pub(super) type Request<T> = (u64, BoxFuture<'static, Result<T, SourceError>>);
+pub(crate) type Request<T> = (u64, BoxFuture<'static, Result<T, SourceError>>);
 
 /// The requests that read a file. Finding them takes a request of its own for Parquet.
 pub(super) async fn requests(input: Arc<Input>) -> Result<Vec<Request<Fetched>>, SourceError> {
     if input.format == Format::Parquet {
-        return parquet::requests(input).await;
+        return parquet::requests(input, None).await;
     }
     let size = input.file.bytes;
     let request = |start: u64| {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use foldline_plan::files::{Files, Format, Location};
+use foldline_stores::compacted::{FOLDER, REMOVED};
 use foldline_stores::{File, Patience, Store, block_on};
 
 use crate::SourceError;
@@ -58,14 +59,15 @@ fn unlisted(path: &Path, relative: &Path, is_wanted: &dyn Fn(&Path) -> bool) -> 
         .find_map(|entry| unlisted(&entry.path(), &relative.join(entry.file_name()), is_wanted))
 }
 
-/// The files in source order, and the store from which their paths start.
-pub(super) fn list(files: &Files, patience: &Patience) -> Result<(Store, Vec<File>), SourceError> {
-    let is_spelled_out = matches!(&files.location, Location::Local(path) if path.exists());
-    let glob = files.glob.as_ref().filter(|_| !is_spelled_out);
-    let root = glob.map_or(&files.location, |(root, _)| root);
-    // A pattern that matches a folder takes everything in it.
-    let is_wanted =
-        |path: &Path| glob.is_none_or(|(_, pattern)| path.ancestors().any(|path| path != "" && pattern.is_match(path)));
+/// The files in the order of their paths, the store from which those start, and whether a compacted archive lies there.
+/// Unless the caller `knows_layers`, one that has replaced its originals is an error.
+pub(super) fn list(
+    files: &Files,
+    knows_layers: bool,
+    patience: &Patience,
+) -> Result<(Store, Vec<File>, bool), SourceError> {
+    let (root, glob) = files.root();
+    let is_wanted = |path: &Path| Files::wants(glob, path);
     let store = Store::open(root, patience)?;
     let is_file = matches!(root, Location::Local(path) if !path.is_dir());
     let mut listed = if is_file { Vec::new() } else { block_on(store.list(""))? };
@@ -75,11 +77,26 @@ pub(super) fn list(files: &Files, patience: &Patience) -> Result<(Store, Vec<Fil
         let cause = "it is a broken link, or not a plain file, or its name ends in # and a number".into();
         return Err(SourceError::Unreadable { file: path.display().to_string(), cause });
     }
+    let marker = format!("{FOLDER}/{REMOVED}");
+    if let Some(file) =
+        listed.iter().find(|file| file.path.ends_with(&marker) && !(knows_layers && file.path == marker))
+    {
+        let (location, cause) = (
+            store.location(&file.path[..file.path.len() - marker.len()]).to_string(),
+            "its files have been compacted and removed".into(),
+        );
+        return Err(SourceError::Layers {
+            location,
+            cause,
+            hint: "read it with a source whose url is just that folder",
+        });
+    }
+    let is_compacted = listed.iter().any(|file| file.path.split('/').next() == Some(FOLDER));
     listed.retain(|file| {
-        !is_marker(file, glob.map_or("", |(_, pattern)| pattern.glob().glob())) && is_wanted(file.path.as_ref())
+        !is_marker(file, glob.map_or("", |pattern| pattern.glob().glob())) && is_wanted(file.path.as_ref())
     });
-    if listed.is_empty() && glob.is_none() {
+    if listed.is_empty() && glob.is_none() && !is_compacted {
         listed.extend(block_on(store.head(""))?);
     }
-    Ok((store, listed))
+    Ok((store, listed, is_compacted))
 }

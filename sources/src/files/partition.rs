@@ -9,6 +9,7 @@ use foldline_model::types::{self, fold_case};
 use foldline_plan::binding::Needs;
 
 /// The wanted ones of one file. A column of the file itself comes first.
+#[derive(Debug)]
 pub(super) struct Partitions(Vec<(String, Option<Vec<u8>>)>);
 
 impl Partitions {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch};
 use arrow::datatypes::Schema;
 use foldline_model::json::member_names;
-use foldline_model::records::{Flaw, Records};
+use foldline_model::records::{Flaw, Form, Records};
 use foldline_model::types;
 use foldline_plan::binding::Needs;
 use foldline_plan::kafka::Attribute;
@@ -32,14 +32,19 @@ impl Expander {
         }
     }
 
-    pub fn reads_key_or_headers(&self) -> bool {
-        self.attributes.iter().any(|attribute| matches!(attribute, Attribute::Key | Attribute::Header(_)))
+    pub fn form(&self) -> Form {
+        Form::Message {
+            shows_all: self
+                .attributes
+                .iter()
+                .any(|attribute| matches!(attribute, Attribute::Key | Attribute::Header(_))),
+        }
     }
 
     fn attribute(records: &Records, attribute: &Attribute) -> ArrayRef {
         let (rows, positions) = (0..records.batch.num_rows(), |row| records.position(row));
         match attribute {
-            Attribute::Topic => Arc::new(BinaryArray::from_iter_values(rows.map(|_| &records.origin.file))),
+            Attribute::Topic => Arc::new(BinaryArray::from_iter_values(rows.map(|row| &records.origin_of(row).1.file))),
             Attribute::Partition => {
                 Arc::new(rows.map(|row| i64::from(positions(row).partition)).collect::<Int64Array>())
             }

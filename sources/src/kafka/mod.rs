@@ -16,16 +16,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use foldline_model::records::{Form, Origin, Records};
-use foldline_plan::binding::Needs;
 use foldline_plan::kafka::Topics;
+use foldline_plan::source::Source;
 use foldline_stores::archive::{Archive, Commit};
 use foldline_stores::kafka::{Client, KafkaError, TIMEOUT};
-use foldline_stores::position::{Mark, Offsets, TopicPosition};
+use foldline_stores::position::{Mark, Offsets, Position, TopicPosition, distance};
 use foldline_stores::{Patience, Store, block_on};
 
 pub(crate) use self::expand::Expander;
 use self::watch::{KafkaWatch, replaced};
 use crate::cells::survey::Survey;
+use crate::compacted::Compacted;
 use crate::{Chunk, Connector, Piece, SourceError, Take, Watch};
 
 pub struct KafkaSource {
@@ -33,6 +34,7 @@ pub struct KafkaSource {
     watch: Arc<KafkaWatch>,
     patience: Patience,
     archive: Option<Archive>,
+    compacted: Option<Compacted>,
     /// One for each topic.
     origins: Vec<Arc<Origin>>,
     /// Without one, records have just their original columns.
@@ -91,6 +93,7 @@ impl KafkaSource {
                 .transpose()?
                 .map(Archive::new),
             origins: topics.names.iter().map(origin).collect(),
+            compacted: None,
             expander: None,
             survey: None,
             is_rebuild: false,
@@ -98,13 +101,22 @@ impl KafkaSource {
         })
     }
 
-    pub(crate) fn parsing(mut self, needs: &Needs, is_rebuild: bool) -> KafkaSource {
+    pub(crate) fn parsing(
+        mut self,
+        source: &Source,
+        from: &Position,
+        is_rebuild: bool,
+    ) -> Result<KafkaSource, SourceError> {
+        let (needs, compacted) =
+            (&source.needs, source.archive().map(|archive| Compacted::new(source, archive, false, &self.patience)));
+        self.compacted = compacted.transpose()?;
+        self.compacted.iter_mut().for_each(|compacted| compacted.from.clone_from(&from.bucket));
         let expander = Expander::new(needs);
-        let form = Form::Message { shows_all: expander.reads_key_or_headers() };
+        let form = expander.form();
         self.origins.iter_mut().for_each(|origin| Arc::make_mut(origin).form = form);
         let is_unread = self.at.values().all(|topic| topic.first == topic.next);
         let survey = Survey::new(&self.origins[0].source, needs, is_unread);
-        KafkaSource { expander: Some(expander.into()), survey: Some(survey), is_rebuild, ..self }
+        Ok(KafkaSource { expander: Some(expander.into()), survey: Some(survey), is_rebuild, ..self })
     }
 
     /// Work on the records is left to whoever iterates over the chunk.
@@ -214,9 +226,45 @@ impl KafkaSource {
         Ok(())
     }
 
+    /// Reads the layer of the compacted archive that starts where it is, if there is one that ends by `until`.
+    fn read_layer(&mut self, until: Option<&Offsets>, take: Take) -> Result<Option<ControlFlow<()>>, SourceError> {
+        let Some(compacted) = &mut self.compacted else { return Ok(None) };
+        compacted.refresh()?;
+        let is_next = |[from, to]: &[Offsets; 2]| {
+            let is_same = |(topic, at): (&String, &TopicPosition)| {
+                to.get(topic).is_some_and(|to| {
+                    to.id == at.id && to.first.iter().zip(&at.first).all(|(left, right)| left == right)
+                })
+            };
+            self.at.len() == to.len()
+                && self.at.iter().all(is_same)
+                && distance(from, &self.at) + distance(&self.at, from) == 0
+                && until
+                    .is_none_or(|until| to.keys().all(|topic| until.contains_key(topic)) && distance(until, to) == 0)
+        };
+        let next = compacted
+            .layers()
+            .enumerate()
+            .find(|(_, layer)| is_next(&layer.offsets))
+            .map(|(index, layer)| (index, layer.offsets[1].clone()));
+        compacted.verify_resumable(next.as_ref().map(|next| next.0))?;
+        let Some((index, to)) = next else { return Ok(None) };
+        let is_last = until.is_some_and(|until| distance(&to, until) == 0);
+        if compacted.read(index, None, distance(&self.at, &to), is_last, take)?.is_break() {
+            return Ok(Some(ControlFlow::Break(())));
+        }
+        self.at = to;
+        Ok(Some(take(self.reached())))
+    }
+
     fn read_until(&mut self, until: Option<&Offsets>, take: Take) -> Result<ControlFlow<()>, SourceError> {
         loop {
             let Sight { retained, archived } = self.look()?;
+            match self.read_layer(until, take)? {
+                Some(ControlFlow::Continue(())) => continue,
+                Some(flow) => return Ok(flow),
+                None => {}
+            }
             if let (Some(archive), Some((last, commit))) = (self.archive.clone(), archived)
                 && self.read_archive(&archive, (last, &commit.offsets), until, take)?.is_break()
             {
@@ -264,5 +312,13 @@ impl Connector for KafkaSource {
 
     fn watch(&self) -> Option<Arc<dyn Watch>> {
         Some(self.watch.clone())
+    }
+
+    fn defer(&mut self) {
+        self.compacted.iter_mut().for_each(|compacted| compacted.is_deferred = true);
+    }
+
+    fn narrow(&mut self, aggregate_id: &str) {
+        self.compacted.iter_mut().for_each(|compacted| compacted.only = Some(aggregate_id.into()));
     }
 }

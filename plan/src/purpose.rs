@@ -1,0 +1,123 @@
+//! What a plan is made for, where that is not keeping its tables current.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::aggregate::Aggregate;
+use crate::document::Entry;
+use crate::files::Location;
+use crate::reconcile::Reconciliation;
+use crate::relation::{Input, Relation, Step};
+use crate::served::Served;
+use crate::sink::{self, Content, Destination, Findings, Folder, Output, Sink};
+use crate::source::envelope::{AGGREGATE_ID, VERSION};
+use crate::sql::Catalog;
+use crate::table::{Table, View};
+
+/// A point in the past. Times are in microseconds since 1970, and events at the point count.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    Version(i64),
+    /// What was known by then: only the deliveries with such a `recorded_at` are seen.
+    Recorded(i64),
+    /// What had happened by then, as it is known now: events with a later `occurred_at` change no state.
+    Business(i64),
+}
+
+impl Cut {
+    pub fn last_version(cut: Option<Cut>) -> i64 {
+        if let Some(Cut::Version(version)) = cut { version } else { i64::MAX }
+    }
+}
+
+impl fmt::Display for Cut {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let time = |time: i64| {
+            foldline_model::render::text(foldline_model::Datum::Int(time), &foldline_model::types::timestamp())
+        };
+        match *self {
+            Cut::Version(version) => write!(out, "version {version}"),
+            Cut::Recorded(at) => write!(out, "the recorded time {}", time(at).unwrap_or_default()),
+            Cut::Business(at) => write!(out, "the business time {}", time(at).unwrap_or_default()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Purpose {
+    #[default]
+    Current,
+    /// Every state table is an output too, and there is no sink.
+    Comparison,
+    /// The only outputs beside the findings are one for each aggregate, with all columns of its applied events.
+    History,
+    /// The tables go to one folder, and to no sink of the file's.
+    Trial { into: Location, cut: Option<Cut> },
+}
+
+/// What a purpose may change of a plan.
+pub(crate) struct Parts<'a> {
+    pub views: &'a mut [View],
+    pub reconciliations: &'a mut Vec<Reconciliation>,
+    pub outputs: &'a mut Vec<Output>,
+    pub sinks: &'a mut Vec<Sink>,
+    pub served: &'a mut Vec<Served>,
+}
+
+impl Purpose {
+    pub fn cut(&self) -> Option<Cut> {
+        if let Purpose::Trial { cut, .. } = self { *cut } else { None }
+    }
+
+    pub(crate) fn shape(&self, root: Entry, aggregates: &[Aggregate], catalog: &Catalog, parts: Parts) {
+        let Parts { views, reconciliations, outputs, sinks, served } = parts;
+        let mut add_tables = |is_chosen: &dyn Fn(Input) -> bool| {
+            catalog.names_of(is_chosen).for_each(|name| _ = sink::output(root, name, aggregates, catalog, outputs));
+        };
+        match self {
+            Purpose::Current => return,
+            Purpose::Comparison => {
+                add_tables(&|input| matches!(input, Input::State(_)));
+                sinks.clear();
+            }
+            Purpose::History => {
+                views.iter_mut().for_each(|view| view.is_idle = true);
+                reconciliations.clear();
+                outputs.truncate(Findings::ALL.len());
+                outputs.extend(aggregates.iter().enumerate().map(history));
+                sinks.clear();
+            }
+            Purpose::Trial { into, cut } => {
+                add_tables(&|input| {
+                    matches!(input, Input::State(_)) || matches!(input, Input::View(view) if !views[view].is_idle)
+                });
+                // Reference tables have no past, so all that has changed since would be a break.
+                reconciliations.retain(|each| {
+                    cut.is_none() || !each.reads(views).iter().any(|input| matches!(input, Input::Reference(_)))
+                });
+                let folder = Folder { location: into.clone(), grace: Duration::ZERO, compact_interval: Duration::ZERO };
+                *sinks = vec![Sink {
+                    name: "--into".into(),
+                    outputs: (0..outputs.len()).collect(),
+                    destination: Destination::Parquet(folder),
+                }];
+            }
+        }
+        served.clear();
+    }
+}
+
+fn history((index, aggregate): (usize, &Aggregate)) -> Output {
+    let fields = aggregate.event_fields().concat();
+    let step = Step::Scan {
+        input: Input::Events(index),
+        columns: (0..fields.len()).collect(),
+        key: Vec::new(),
+        skipped_events: Vec::new(),
+    };
+    let relation =
+        Relation { step, inputs: Vec::new(), types: fields.iter().map(|field| field.data_type().clone()).collect() };
+    let table =
+        Table { name: format!("{}_events", aggregate.name), fields, key: vec![AGGREGATE_ID, VERSION], is_unique: true };
+    Output { table, content: Content::Relation(relation) }
+}

@@ -1,0 +1,191 @@
+//! Finds one aggregate's records in a layer, by the page indexes of its bucket.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use foldline_model::records::Records;
+use foldline_model::{Arena, Datum, columns};
+use foldline_plan::files::Location;
+use foldline_stores::compacted::{BucketFile, KEY, bucket_of};
+use foldline_stores::{File, Store, block_on};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ColumnChunkMask, PageIndexPolicy, ParquetMetaDataReader};
+use parquet::file::page_index::column_index::ColumnIndexMetaData;
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::columns::{Opened, Selection};
+use super::stream::listed;
+use crate::ranged::{arrow_metadata, parsing};
+use crate::{BATCH_ROWS, SourceError};
+
+/// The footers and page indexes that are kept may have this many bytes.
+const KEPT_BYTES: usize = 1 << 30;
+
+/// Reads on the caller's thread.
+#[derive(Clone)]
+struct Direct(Arc<(Store, File, Option<std::fs::File>)>);
+
+impl Length for Direct {
+    fn len(&self) -> u64 {
+        self.0.1.bytes
+    }
+}
+
+impl ChunkReader for Direct {
+    type T = bytes::buf::Reader<Bytes>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        self.get_bytes(start, self.len().saturating_sub(start) as usize).map(Buf::reader)
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        let (store, file, local) = &*self.0;
+        let end = start
+            .checked_add(length as u64)
+            .filter(|end| *end <= file.bytes)
+            .ok_or(ParquetError::EOF("it points outside itself".into()))?;
+        let Some(local) = local else {
+            return block_on(store.get_range(file, start..end))
+                .map_err(|error| ParquetError::General(error.to_string()));
+        };
+        let mut bytes = vec![0; length];
+        local.read_exact_at(&mut bytes, start)?;
+        Ok(bytes.into())
+    }
+}
+
+struct Indexed {
+    metadata: ArrowReaderMetadata,
+    selections: [Selection; 2],
+}
+
+impl Indexed {
+    fn rows(
+        &self,
+        file: &Direct,
+        selection: &Selection,
+        group: usize,
+        rows: Range<usize>,
+    ) -> Result<ParquetRecordBatchReader, ParquetError> {
+        let (all, builder) = (
+            self.metadata.metadata().row_group_num_rows(group)?,
+            ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), self.metadata.clone()),
+        );
+        let builder = builder
+            .with_projection(selection.mask.clone())
+            .with_row_groups(vec![group])
+            .with_batch_size(rows.len().min(BATCH_ROWS));
+        let rows = RowSelection::from_consecutive_ranges([rows].into_iter(), all);
+        builder.with_row_selection_policy(RowSelectionPolicy::Selectors).with_row_selection(rows).build()
+    }
+
+    /// The rows of a row group that have the id.
+    fn find(&self, file: &Direct, group: usize, id: &[u8]) -> Result<Range<usize>, ParquetError> {
+        let index = self.metadata.metadata().page_index_for_row_group(group);
+        let (Some(ColumnIndexMetaData::BYTE_ARRAY(bounds)), Some(pages)) =
+            (index.column_index(KEY), index.page_locations(KEY))
+        else {
+            return Err(ParquetError::General("it has no page index".into()));
+        };
+        let may_have = |page: &usize| {
+            bounds.max_value(*page).is_some_and(|max| id <= max) && bounds.min_value(*page).is_some_and(|min| min <= id)
+        };
+        let Some((first, last)) = (0..pages.len()).find(may_have).zip((0..pages.len()).rfind(may_have)) else {
+            return Ok(0..0);
+        };
+        let all = self.metadata.metadata().row_group_num_rows(group)?;
+        let start = |page: usize| pages.get(page).map_or(all, |page| page.first_row_index as usize);
+        let mut found = start(first)..start(first);
+        for batch in self.rows(file, &self.selections[0], group, start(first)..start(last + 1))? {
+            let (batch, arena) = (batch?, Arena::default());
+            let keys = columns::read(batch.column(0), 0..batch.num_rows(), &arena);
+            found.start += keys.partition_point(|key| key.as_bytes().is_some_and(|key| key < id));
+            found.end += keys.partition_point(|key: &Datum| key.as_bytes().is_some_and(|key| key <= id));
+        }
+        Ok(found)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Indexes {
+    files: HashMap<String, Indexed>,
+    bytes: usize,
+}
+
+impl Indexes {
+    fn load(&mut self, opened: &Opened, file: &Direct) -> Result<&Indexed, SourceError> {
+        let (store, listed, _) = &*file.0;
+        if !self.files.contains_key(&listed.path) {
+            let footer = parsing(store, listed, || ParquetMetaDataReader::new().parse_and_finish(file))?;
+            let plain = parsing(store, listed, || arrow_metadata(footer.clone()))?;
+            let selections = [Selection::of(vec![KEY], &plain), opened.raw(&plain, false)?];
+            let leaves = (0..plain.parquet_schema().num_columns())
+                .filter(|&leaf| leaf == KEY || selections[1].mask.leaf_included(leaf));
+            let reader =
+                ParquetMetaDataReader::new_with_metadata(footer).with_page_index_policy(PageIndexPolicy::Optional);
+            let mut reader = reader
+                .with_column_index_mask(ColumnChunkMask::columns([KEY]))
+                .with_offset_index_mask(ColumnChunkMask::columns(leaves));
+            let metadata = parsing(store, listed, || {
+                reader.read_page_indexes(file).and_then(|()| arrow_metadata(reader.finish()?))
+            })?;
+            if self.bytes > KEPT_BYTES {
+                *self = Indexes::default();
+            }
+            self.bytes += metadata.metadata().memory_size();
+            self.files.insert(listed.path.clone(), Indexed { metadata, selections });
+        }
+        Ok(&self.files[&listed.path])
+    }
+
+    fn find_in(
+        &mut self,
+        opened: &Opened,
+        file: &BucketFile,
+        id: &[u8],
+        wanted: Option<&[bool]>,
+        found: &mut Vec<Records>,
+    ) -> Result<(), SourceError> {
+        let (store, listed) = (&opened.reading.store, listed(file));
+        let local = if let Location::Local(path) = store.location(&file.path) {
+            Some(parsing(store, &listed, || std::fs::File::open(path))?)
+        } else {
+            None
+        };
+        let direct = Direct(Arc::new((store.clone(), listed.clone(), local)));
+        let indexed = self.load(opened, &direct)?;
+        for group in 0..indexed.metadata.metadata().num_row_groups() {
+            let (rows, selection) =
+                (parsing(store, &listed, || indexed.find(&direct, group, id))?, &indexed.selections[1]);
+            if rows.is_empty() {
+                continue;
+            }
+            for batch in parsing(store, &listed, || {
+                Ok::<_, ParquetError>(indexed.rows(&direct, selection, group, rows)?.collect::<Result<Vec<_>, _>>()?)
+            })? {
+                let batch = wanted.map_or(Ok(batch.clone()), |wanted| opened.keep(selection, &batch, wanted))?;
+                found.extend(
+                    (batch.num_rows() > 0)
+                        .then(|| opened.records(indexed.metadata.schema(), selection, &batch))
+                        .transpose()?,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// In source order. Only those of the `wanted` originals, if that is given.
+    pub fn find(&mut self, opened: &Opened, id: &str, wanted: Option<&[bool]>) -> Result<Vec<Records>, SourceError> {
+        let (buckets, mut found) = (&opened.layer.buckets, Vec::new());
+        for file in buckets[bucket_of(id.as_bytes(), buckets.len())].iter() {
+            self.find_in(opened, file, id.as_bytes(), wanted, &mut found)?;
+        }
+        Ok(found)
+    }
+}
