@@ -55,17 +55,8 @@ pub enum Command {
     Audit(Auditing),
     /// Show the outbox's backlog and dead letters, or have events published again
     Outbox(Relaying),
-    /// Copy the topics of each source that names an archive to it, until SIGTERM
-    Archive {
-        #[command(flatten)]
-        file: PipelineFile,
-        /// Stop at the topics' present end
-        #[arg(long)]
-        once: bool,
-        /// Print the summary as one JSON object, and log in JSON
-        #[arg(long)]
-        json: bool,
-    },
+    #[command(flatten)]
+    Recover(crate::recovery::Recovery),
     /// Say what is behind or stuck, since when and why
     Status {
         #[command(flatten)]

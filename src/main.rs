@@ -9,6 +9,7 @@ mod monitor;
 mod operate;
 mod outbox;
 mod process;
+mod recovery;
 mod report;
 mod serve;
 mod status;
@@ -16,7 +17,7 @@ mod status;
 use std::path::Path;
 
 use clap::Parser;
-use foldline::{Patience, Plan, Run, Summary, generate};
+use foldline::{Plan, Run, Summary, generate};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Destination;
 use foldline_plan::source::Medium;
@@ -71,18 +72,7 @@ fn run(command: Command) -> Outcome {
             listen.map(|address| monitor::listen(address, run.health())).transpose()?;
             conclude(&run.execute(&|_| {})?, json)
         }
-        Command::Archive { file, once, json } => {
-            process::log_to_standard_error(json);
-            let patience = if once { Patience::default() } else { Patience::endless() };
-            process::stop_on_signal(patience.clone())?;
-            let archived = foldline::archive(&file.load()?, &patience)?;
-            say(if json {
-                serde_json::json!({ "sources": archived }).to_string()
-            } else {
-                report::archived(&archived)
-            });
-            Ok(CLEAN)
-        }
+        Command::Recover(recovery) => recovery::run(recovery),
         Command::Status { file, json } => status::run(file.load()?, json),
         Command::Serve(serving) => serve::run(serving),
         Command::Load { settings, json } => {

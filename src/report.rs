@@ -5,7 +5,7 @@ use std::path::Path;
 
 use foldline::generate::Planted;
 use foldline::generate::load::{Report, Times};
-use foldline::{Archived, Counts, Plan, Progress, Run, Summary};
+use foldline::{Counts, Plan, Progress, Run, Summary};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
@@ -106,18 +106,6 @@ pub fn outcomes(counts: &Counts) -> String {
         ("skipped", counts.skipped),
     ];
     outcomes.map(|(name, number)| format!("{} {name}", HumanCount(number))).join(", ")
-}
-
-pub fn archived(sources: &[Archived]) -> String {
-    let line = |each: &Archived| {
-        format!(
-            "{}: archived {} in {}",
-            each.source,
-            count(each.messages, "message", "messages"),
-            count(each.commits, "commit", "commits")
-        )
-    };
-    sources.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn replayed(summary: &Summary) -> String {

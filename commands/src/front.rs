@@ -120,7 +120,7 @@ pub struct Front {
     readers: Vec<Reader>,
     /// The `stream_type` of each command.
     kinds: Vec<Arc<str>>,
-    log_id: String,
+    salt: String,
     queues: Vec<Queue>,
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
     meters: Meters,
@@ -150,7 +150,7 @@ fn either<T: PartialEq>(what: &str, header: Option<T>, body: Option<T>) -> Resul
 impl Front {
     /// `writers` has one log for each partition. The upkeep goes on until `patience` is told to stop.
     pub fn start(logs: &Arc<Logs>, writers: Vec<Box<dyn Log>>, meters: &Meters, patience: &Patience) -> Front {
-        let (plan, log_id, broken) = (&logs.plan, writers[0].id().to_string(), Arc::default());
+        let (plan, salt, broken) = (&logs.plan, writers[0].salt().to_string(), Arc::default());
         let snapshots = upkeep::start(logs, patience);
         let (mut queues, mut threads) = (Vec::new(), Vec::new());
         for (partition, log) in writers.into_iter().enumerate() {
@@ -166,7 +166,7 @@ impl Front {
             plan: plan.clone(),
             readers: plan.service.commands.iter().map(Reader::new).collect(),
             kinds: plan.service.commands.iter().map(kind).collect(),
-            log_id,
+            salt,
             queues,
             threads: threads.into(),
             meters: meters.clone(),
@@ -209,7 +209,7 @@ impl Front {
         // The same key leads to the same stream, and so to its receipt, through any process.
         let id = job.aggregate_id.get_or_insert_with(|| match &key {
             Some(key) => {
-                let bytes = digest(&[&self.log_id, kind, call.actor.unwrap_or_default(), key]);
+                let bytes = digest(&[&self.salt, kind, call.actor.unwrap_or_default(), key]);
                 uuid::Builder::from_custom_bytes(bytes).into_uuid().to_string()
             }
             None => log::new_id(log::now()),

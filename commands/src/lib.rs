@@ -13,6 +13,7 @@ mod input;
 mod kafka;
 mod logs;
 mod meters;
+pub mod recovery;
 pub mod relay;
 mod upkeep;
 mod writer;

@@ -70,7 +70,9 @@ impl Logs {
         let writer = Opening::Writer { has_outbox: self.plan.service.outbox.is_some() };
         Ok(match &self.place {
             Place::Table(database) => {
-                Box::new(TableLog::open(database, ownership.map_or(Opening::Existing, |_| writer))?)
+                let mut log = TableLog::open(database, ownership.map_or(Opening::Existing, |_| writer))?;
+                ownership.map(|_| log.admit()).transpose()?;
+                Box::new(log)
             }
             Place::Kafka(topic) => Box::new(KafkaLog::open(topic, partition, ownership)?),
         })

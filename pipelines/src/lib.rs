@@ -56,6 +56,8 @@ pub enum Error {
     Store(#[from] foldline_stores::StoreError),
     #[error(transparent)]
     Record(#[from] foldline_stores::series::RecordError),
+    #[error(transparent)]
+    Log(#[from] foldline_stores::log::LogError),
     #[error("the workers failed: {0}")]
     Workers(String),
     #[error(

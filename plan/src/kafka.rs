@@ -6,12 +6,10 @@ use std::time::Duration;
 use arrow::datatypes::DataType;
 use foldline_model::types::{self, BIGINT, TEXT};
 
-use crate::declare::duration;
 use crate::document::{Entry, Section};
 use crate::files::Location;
+use crate::log::Archiving;
 use crate::mistake::Problem;
-
-const DEFAULT_ARCHIVE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Properties on which exactly-once delivery rests.
 const FIXED: [&str; 13] = [
@@ -124,12 +122,12 @@ impl Topics {
     }
 
     pub(crate) fn named(names: Vec<String>, section: &Section) -> Topics {
-        let interval = section.get("archive_interval").and_then(|entry| entry.parse(duration));
+        let (archive, archive_interval) = Archiving::read(section);
         Topics {
             connection: Connection::read(section),
             names,
-            archive: section.get("archive").and_then(Location::read),
-            archive_interval: interval.unwrap_or(DEFAULT_ARCHIVE_INTERVAL),
+            archive,
+            archive_interval,
             accept_expired: section.get("accept_expired").and_then(Entry::boolean).unwrap_or(false),
             partitions: None,
         }

@@ -1,4 +1,4 @@
-//! Where a `log` source is kept, and the outbox through which it reaches Kafka.
+//! Where a `log` source is kept and archived, and the outbox through which it reaches Kafka.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::declare::duration;
 use crate::document::{Entry, Section};
+use crate::files::Location;
 use crate::kafka::{Connection, Topics, topic_name};
 use crate::mistake::Problem;
 use crate::source::Medium;
@@ -13,6 +14,7 @@ use crate::source::Medium;
 /// The envelope columns that a log adds to the standard ones, in this order.
 pub(crate) const ENVELOPE: [&str; 2] = ["stream_type", "actor"];
 const MOST_PARTITIONS: i64 = 256;
+const DEFAULT_ARCHIVE_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
 pub enum Database {
@@ -48,6 +50,32 @@ impl fmt::Display for Database {
     }
 }
 
+/// Where `foldline archive` copies a source to, and how often it commits.
+#[derive(Clone, Debug)]
+pub struct Archiving {
+    pub location: Location,
+    pub interval: Duration,
+}
+
+impl Archiving {
+    const KEYS: [&str; 2] = ["archive", "archive_interval"];
+
+    pub(crate) fn read(section: &Section) -> (Option<Location>, Duration) {
+        let interval = section.get("archive_interval").and_then(|entry| entry.parse(duration));
+        (section.get("archive").and_then(Location::read), interval.unwrap_or(DEFAULT_ARCHIVE_INTERVAL))
+    }
+
+    /// `medium` has been read from `section`.
+    pub(crate) fn of(medium: &Medium, section: &Section) -> Option<Archiving> {
+        let (location, interval) = match medium {
+            Medium::Files(_) => return None,
+            Medium::Kafka(topics) => (topics.archive.clone(), topics.archive_interval),
+            Medium::Table(_) => Archiving::read(section),
+        };
+        Some(Archiving { location: location?, interval })
+    }
+}
+
 /// The names of a log's other tables and indexes are made from its own, and PostgreSQL cuts one at 63 bytes.
 fn identifier(name: &str) -> Result<String, Problem> {
     match (1..=48).contains(&name.len()) && !name.contains(['\0', '$', '{', '}']) {
@@ -59,13 +87,13 @@ fn identifier(name: &str) -> Result<String, Problem> {
 /// The keys that are given choose the kind of log.
 pub(crate) fn read<'d>(entry: Entry<'d>, common: &[&str], data: &Path) -> (Medium, Section<'d>) {
     if entry.get("brokers").is_some() || entry.get("topic").is_some() {
-        let own = ["topic", "partitions", "archive", "archive_interval"];
-        let section = entry.section(&[&Connection::KEYS[..], &own, common].concat());
+        let section =
+            entry.section(&[&Connection::KEYS[..], &["topic", "partitions"], &Archiving::KEYS, common].concat());
         let topic = section.require("topic", "topic = \"events\"").and_then(|entry| entry.parse(topic_name));
         let partitions = section.get("partitions").and_then(|entry| entry.count(1..=MOST_PARTITIONS));
         return (Medium::Kafka(Topics { partitions, ..Topics::named(topic.into_iter().collect(), &section) }), section);
     }
-    let section = entry.section(&[&["url", "schema", "table", "ca", "brokers"][..], common].concat());
+    let section = entry.section(&[&["url", "schema", "table", "ca", "brokers"][..], &Archiving::KEYS, common].concat());
     let Some(url) = section.get("url") else {
         for stray in ["schema", "table", "ca"].into_iter().filter_map(|key| section.get(key)) {
             stray.fail(format!("`{}` belongs to a log in PostgreSQL", stray.name), "add its `url`, or remove this");

@@ -12,10 +12,8 @@ pub(crate) fn keep_apart(root: &Section, plan: &Plan) {
     let mut written: Vec<(Option<Entry>, String, &Location)> = Vec::new();
     written.extend(plan.checkpoints.iter().map(|location| (root.get("checkpoints"), "`checkpoints`".into(), location)));
     for (entry, source) in root.entries("sources").into_iter().zip(&plan.sources) {
-        if let Medium::Kafka(topics) = &source.medium {
-            let name = format!("the archive of `{}`", source.name);
-            written.extend(topics.archive.as_ref().map(|location| (entry.get("archive"), name, location)));
-        }
+        let name = format!("the archive of `{}`", source.name);
+        written.extend(source.archive.as_ref().map(|archive| (entry.get("archive"), name, &archive.location)));
     }
     for entry in root.entries("sinks") {
         if let Some(Destination::Parquet(folder)) = destination(entry) {

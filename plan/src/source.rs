@@ -141,6 +141,7 @@ pub struct Source {
     pub medium: Medium,
     /// Whether its records have the form that commands write.
     pub is_log: bool,
+    pub archive: Option<log::Archiving>,
     pub first_version: i64,
     /// Whether versions are given out in the order of arrival.
     pub by_arrival: bool,
@@ -208,6 +209,7 @@ impl Source {
         Source {
             name: entry.name.into(),
             is_log: kind == Kind::Log,
+            archive: log::Archiving::of(&medium, &section),
             first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,

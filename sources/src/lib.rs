@@ -95,6 +95,7 @@ pub fn connect(
     is_rebuild: bool,
     patience: &Patience,
 ) -> Result<Box<dyn Connector>, SourceError> {
+    (!is_rebuild).then(|| table::verify_unmoved(source, &from.offsets)).transpose()?;
     Ok(match &source.medium {
         Medium::Files(files) => Box::new(FilesSource::new(&source.name, files, &source.needs, patience).after(
             &from.files,

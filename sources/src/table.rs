@@ -13,16 +13,15 @@ use foldline_model::records::{Origin, Position, Positions, Records};
 use foldline_model::types::{self, BIGINT};
 use foldline_model::{Arena, Datum, Row, columns};
 use foldline_plan::log::Database;
-use foldline_plan::source::Source;
+use foldline_plan::source::{Medium, Source};
 use foldline_stores::Patience;
+use foldline_stores::log::backup::EVENTS as TOPIC;
 use foldline_stores::log::{Log, LogError, Opening, TableLog, tail};
 use foldline_stores::position::{Mark, Offsets, TopicPosition};
 use parking_lot::Mutex;
 
 use crate::{BATCH_ROWS, Chunk, Connector, Piece, SourceError, Take, Watch};
 
-/// The name of the position's one topic.
-const TOPIC: &str = "events";
 /// The envelope's names for columns of the table, each with that column's position in [`tail::COLUMNS`].
 const ALIASES: [(&str, usize); 2] = [("aggregate_id", 1), ("schema_version", 4)];
 /// Members of the metadata that are columns too.
@@ -75,8 +74,21 @@ fn verify(log: &mut TableLog, at: &TopicPosition) -> Result<(), LogError> {
         Some(time) if !log.continues(at.next[0], time)? => format!("it no longer has event {}", at.next[0]),
         _ => return Ok(()),
     };
-    let message = format!("{} is not the log that was read so far: {cause}", log.name);
-    Err(LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" })
+    Err(another_log(&log.name, &cause))
+}
+
+fn another_log(name: &str, cause: &str) -> LogError {
+    let message = format!("{name} is not the log that was read so far: {cause}");
+    LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" }
+}
+
+/// Fails if a log's position is in another topic, or another kind of log. Its tables may have events that this one lacks.
+pub(crate) fn verify_unmoved(source: &Source, from: &Offsets) -> Result<(), LogError> {
+    let topic = if let Medium::Kafka(topics) = &source.medium { &topics.names[0] } else { TOPIC };
+    match source.is_log && !from.is_empty() && !from.contains_key(topic) {
+        true => Err(another_log(&format!("the source `{}`", source.name), "that was kept elsewhere")),
+        false => Ok(()),
+    }
 }
 
 pub(crate) struct TableSource {

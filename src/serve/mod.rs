@@ -18,7 +18,7 @@ use foldline_commands::{Front, Logs, Meters, Ownership};
 use foldline_pipelines::freshness::{Freshness, Reached};
 use foldline_pipelines::served::Tables;
 use foldline_plan::source::Medium;
-use foldline_stores::log::{Log, LogError};
+use foldline_stores::log::{Log, LogError, RESTORING};
 
 use self::access::Access;
 use self::projection::Projection;
@@ -51,7 +51,9 @@ struct Service {
 
 impl Service {
     fn started(&self) -> Result<&Started, Box<http::Problem>> {
-        self.started.get().ok_or_else(|| http::Problem::unavailable("starting", "the service is starting"))
+        let is_restoring = || self.patience.troubles().iter().any(|trouble| trouble.cause.starts_with(RESTORING));
+        let why = || if is_restoring() { RESTORING } else { "the service is starting" };
+        self.started.get().ok_or_else(|| http::Problem::unavailable("starting", why()))
     }
 
     /// Whether every role has started and the log takes commands. A read side that fails later does not count.

@@ -3,6 +3,7 @@
 mod ahead;
 pub mod archive;
 mod background;
+pub mod census;
 pub mod kafka;
 pub mod log;
 pub mod manifest;

@@ -6,7 +6,11 @@
 //!   and take over when it has been silent. Silence only decides when; fencing makes it safe.
 
 mod audit;
+mod backup;
+mod fence;
 mod index;
+mod restore;
+mod scan;
 mod topic;
 
 use std::sync::Arc;
@@ -14,11 +18,13 @@ use std::time::{Duration, Instant};
 
 use foldline_stores::kafka::{Courier, Letter};
 use foldline_stores::log::audit::{Filter, Page, Row};
+use foldline_stores::log::versioned::encode;
 use foldline_stores::log::{Event, Group, Log, LogError, Snapshot, Stream};
 
 use self::index::Index;
+pub(crate) use self::restore::TopicRestore;
+use self::topic::Heartbeat;
 pub(crate) use self::topic::Topic;
-use self::topic::{Heartbeat, encode};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(8);
@@ -52,6 +58,8 @@ pub(crate) struct KafkaLog {
     topic: Arc<Topic>,
     partition: usize,
     url: String,
+    /// Only one that may write has looked it up.
+    salt: String,
     role: Role,
     index: Index,
     /// For audit rows where it is not the writer.
@@ -62,9 +70,10 @@ pub(crate) struct KafkaLog {
 impl KafkaLog {
     pub fn open(topic: &Arc<Topic>, partition: usize, ownership: Option<&Ownership>) -> Result<KafkaLog, LogError> {
         let (url, index) = (ownership.map(|own| own.url.clone()).unwrap_or_default(), Index::open(topic, partition)?);
+        let salt = ownership.map(|_| fence::admit(topic)).transpose()?.unwrap_or_default();
         let role = ownership.map_or(Role::Reader, |_| Role::Standby(Instant::now()));
         let mut log =
-            KafkaLog { topic: topic.clone(), partition, url, role, index, plain: None, claimed: Instant::now() };
+            KafkaLog { topic: topic.clone(), partition, url, salt, role, index, plain: None, claimed: Instant::now() };
         if let Some(ownership) = ownership {
             topic.writer(partition);
             if ownership.partitions.as_ref().is_none_or(|own| own.contains(&partition)) {
@@ -77,11 +86,12 @@ impl KafkaLog {
     fn take_over(&mut self) -> Result<(), LogError> {
         // Most of the reading is done while the last writer can still work.
         self.index.catch_up(&self.topic, false)?;
-        let id = format!("foldline.log.{}.{}", self.topic.name(), self.partition);
-        let settings =
-            [("transactional.id", &*id), ("transaction.timeout.ms", "10000"), ("message.timeout.ms", "10000")];
         self.role = Role::Recovering;
-        let courier = Courier::connect(&self.topic.topics.connection, &settings)?;
+        let courier = self.topic.courier(self.partition)?;
+        // In this order: a restore that begins later fences this producer.
+        if fence::admit(&self.topic)? != self.salt {
+            return Err(LogError::replaced(&format!("the topic `{}`", self.topic.name())));
+        }
         self.index.catch_up(&self.topic, true)?;
         self.role = Role::Writer { courier, announced: None, committed: Instant::now() - REST, has_marker: false };
         tracing::info!(topic = self.topic.name(), partition = self.partition, "writing this partition");
@@ -115,6 +125,10 @@ impl KafkaLog {
 impl Log for KafkaLog {
     fn id(&self) -> &str {
         &self.topic.id
+    }
+
+    fn salt(&self) -> &str {
+        &self.salt
     }
 
     fn claim(&mut self) -> Result<(), LogError> {

@@ -4,6 +4,7 @@
 //! TOPIC                the events
 //! TOPIC.audit.CLASS    the audit rows of one class, in one partition
 //! TOPIC.writers        for each partition, its writer's URL every few seconds
+//! TOPIC.restore        how far a restore into it has come, if there has been one
 //! ```
 
 use std::sync::{Arc, Weak};
@@ -11,9 +12,12 @@ use std::time::{Duration, Instant};
 
 use foldline_plan::Plan;
 use foldline_plan::kafka::Topics;
-use foldline_stores::kafka::{Client, Event, Session, TIMEOUT};
-use foldline_stores::log::{FORMAT_VERSION, LogError};
+use foldline_plan::service::PURGES;
+use foldline_stores::kafka::{Client, Courier, Event, KafkaError, Session, TIMEOUT};
+use foldline_stores::log::LogError;
+use foldline_stores::position::TopicPosition;
 use parking_lot::Mutex;
+use rdkafka::consumer::Consumer;
 use serde::{Deserialize, Serialize};
 
 const KEPT_FOR_EVER: [(&str, &str); 3] =
@@ -22,18 +26,6 @@ const KEPT_BRIEFLY: [(&str, &str); 3] =
     [("cleanup.policy", "delete"), ("retention.ms", "3600000"), ("segment.ms", "3600000")];
 /// A writer's last word is among this many offsets, which markers and aborted words take too.
 const LAST_OFFSETS: i64 = 8;
-
-/// A message of Foldline's own, with the version of its format.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Versioned<T> {
-    pub foldline_format: i64,
-    #[serde(flatten)]
-    pub body: T,
-}
-
-pub(super) fn encode(body: impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(&Versioned { foldline_format: FORMAT_VERSION, body }).expect("it has only text keys")
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Heartbeat {
@@ -44,7 +36,7 @@ pub(crate) struct Topic {
     pub(super) plan: Arc<Plan>,
     pub(super) source: String,
     pub(super) topics: Topics,
-    pub(super) id: String,
+    pub id: String,
     pub partitions: usize,
     pub(super) client: Arc<Client>,
     /// Sees the ends of open transactions too.
@@ -71,6 +63,7 @@ impl Topic {
             far_sighted: Client::connect(&topics.connection.uncommitted(), None)?,
             writers: Mutex::default(),
         };
+        creates.then(|| find(&topic.of_restore(), 1, &KEPT_FOR_EVER)).transpose()?;
         let first = find(&topic.of_writers(), partitions, &KEPT_BRIEFLY)?.1;
         if let Some(wanted) = topics.partitions.into_iter().chain([first]).find(|wanted| *wanted != partitions) {
             let message = format!("the topic `{}` has {partitions} partitions, and the log has {wanted}", topic.name());
@@ -80,7 +73,7 @@ impl Topic {
             });
         }
         for (class, _) in plan.service.audit.iter().filter(|_| creates) {
-            find(&topic.of_audit(class), 1, &KEPT_FOR_EVER)?;
+            topic.ensure_audit(class)?;
         }
         Ok(Arc::new(topic))
     }
@@ -95,6 +88,42 @@ impl Topic {
 
     pub(super) fn of_audit(&self, class: &str) -> String {
         format!("{}.audit.{class}", self.name())
+    }
+
+    pub(super) fn of_restore(&self) -> String {
+        format!("{}.restore", self.name())
+    }
+
+    pub(super) fn ensure_audit(&self, class: &str) -> Result<(), KafkaError> {
+        self.client.ensure(&self.of_audit(class), Some(1), &KEPT_FOR_EVER).map(drop)
+    }
+
+    /// The audit topics that there are, also of classes that no command has now. That of the purges is the last.
+    pub(super) fn audit_topics(&self) -> Result<Vec<String>, KafkaError> {
+        let listed = self.client.consumer.fetch_metadata(None, TIMEOUT);
+        let listed = listed.map_err(|error| self.client.context().failed("list the topics", &error))?;
+        let (prefix, purges) = (self.of_audit(""), self.of_audit(PURGES));
+        let is_own = |name: &&str| name.strip_prefix(&prefix).is_some_and(|class| !class.contains(['.', '-']));
+        let mut names: Vec<String> =
+            listed.topics().iter().map(|topic| topic.name()).filter(is_own).map(Into::into).collect();
+        names.sort_by_key(|name| (*name == purges, name.clone()));
+        Ok(names)
+    }
+
+    /// What one of its topics retains, if that exists. With `waits`, it ends past the transactions that are open now.
+    pub(super) fn extent(&self, name: &str, waits: bool) -> Result<Option<TopicPosition>, KafkaError> {
+        match (if waits { &self.far_sighted } else { &self.client }).extent(&[name.into()], TIMEOUT) {
+            Err(KafkaError::NoTopic { .. }) => Ok(None),
+            extent => Ok(extent?.remove(name)),
+        }
+    }
+
+    /// The transactional producer of a partition. It fences the one before.
+    pub(super) fn courier(&self, partition: usize) -> Result<Courier, KafkaError> {
+        let id = format!("foldline.log.{}.{partition}", self.name());
+        let settings =
+            [("transactional.id", &*id), ("transaction.timeout.ms", "10000"), ("message.timeout.ms", "10000")];
+        Courier::connect(&self.topics.connection, &settings)
     }
 
     /// The URL of a partition's writer, and for how long that has been silent.

@@ -102,7 +102,8 @@ impl KafkaSource {
         let fetch = |number| {
             let archive = archive.clone();
             let request = async move {
-                let commit = archive.commit(number).await?;
+                let mut commit = archive.commit(number).await?;
+                commit.files.retain(|file| !file.path.starts_with(archive::AUDIT));
                 let reads: Vec<_> = commit.files.iter().map(|file| archive.file(file)).collect();
                 Ok::<_, SourceError>((at_once(reads).await?, commit))
             };

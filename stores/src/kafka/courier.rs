@@ -103,10 +103,15 @@ impl Courier {
     /// Sends the letters in their order, up to one that it cannot even queue, and gives their offsets.
     /// After an error, some may have arrived.
     pub fn deliver(&self, letters: &[Letter]) -> Result<Vec<i64>, KafkaError> {
+        self.deliver_dated(letters, &[])
+    }
+
+    fn deliver_dated(&self, letters: &[Letter], times: &[i64]) -> Result<Vec<i64>, KafkaError> {
         let mut reports = vec![Err(NativeError::MessageProduction(Code::PurgeQueue)); letters.len()];
         for (index, Letter { topic, partition, key, value }) in letters.iter().enumerate() {
             let record = BaseRecord::with_opaque_to(topic, index).key(*key).payload(value);
-            if let Err((error, _)) = self.0.send(BaseRecord { partition: partition.map(|own| own as i32), ..record }) {
+            let (partition, timestamp) = (partition.map(|own| own as i32), times.get(index).copied());
+            if let Err((error, _)) = self.0.send(BaseRecord { partition, timestamp, ..record }) {
                 reports[index] = Err(error);
                 break;
             }
@@ -140,9 +145,14 @@ impl Courier {
 
     /// Writes all letters or none, and gives their offsets. After an error, which of the two is not known.
     pub fn commit(&self, letters: &[Letter]) -> Result<Vec<i64>, KafkaError> {
+        self.commit_dated(letters, &[])
+    }
+
+    /// The same, where the first letters have `times`, in milliseconds, for their timestamps.
+    pub fn commit_dated(&self, letters: &[Letter], times: &[i64]) -> Result<Vec<i64>, KafkaError> {
         let failed = |error| self.failed("commit a transaction", &error);
         self.0.begin_transaction().map_err(failed)?;
-        let offsets = self.deliver(letters)?;
+        let offsets = self.deliver_dated(letters, times)?;
         self.0.commit_transaction(TIMEOUT).map_err(failed)?;
         Ok(offsets)
     }

@@ -1,5 +1,7 @@
 //! The audit trail: one row for each command, whatever came of it.
 
+use std::collections::BTreeMap;
+
 use foldline_model::Datum;
 use foldline_plan::service::PURGES;
 use serde::{Deserialize, Serialize};
@@ -8,7 +10,7 @@ use super::sql::{number, optional_text, text};
 use super::{LogError, TableLog, as_time, new_id, now};
 
 /// How many rows one statement looks at, so that none holds up the log for long.
-const WINDOW_ROWS: i64 = 20_000;
+pub(super) const WINDOW_ROWS: i64 = 20_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Row {
@@ -71,7 +73,7 @@ impl Row {
         ]
     }
 
-    fn of(values: &[Datum]) -> Row {
+    pub(super) fn of(values: &[Datum]) -> Row {
         let version = |value: Datum| (!value.is_null()).then(|| number(value));
         Row {
             recorded_at: number(values[0]),
@@ -91,11 +93,24 @@ impl Row {
         }
     }
 
-    /// The record of a purge.
+    /// The record of a purge. [`Row::note_purge`] reads the words of those that are stored.
     pub fn purge(class: &str, cutoff: i64) -> Row {
         let (recorded_at, detail) = (now(), format!("rows of the class {class} from before {}", as_time::text(cutoff)));
         let (class, outcome, command_id) = (PURGES.into(), "purged".into(), new_id(recorded_at));
         Row { recorded_at, class, outcome, command_id, command: "purge".into(), detail: Some(detail), ..Row::default() }
+    }
+
+    /// If this is the record of a purge, raises its class's cutoff among `purged`.
+    pub fn note_purge(&self, purged: &mut BTreeMap<String, i64>) {
+        let read = || {
+            let detail = self.detail.as_deref().filter(|_| self.class == PURGES)?;
+            let (class, time) = detail.strip_prefix("rows of the class ")?.split_once(" from before ")?;
+            Some((class, chrono::DateTime::parse_from_rfc3339(time).ok()?.timestamp_micros()))
+        };
+        if let Some((class, cutoff)) = read() {
+            let known = purged.entry(class.into()).or_insert(cutoff);
+            *known = cutoff.max(*known);
+        }
     }
 }
 
@@ -133,7 +148,26 @@ pub fn wrong_cursor() -> LogError {
     }
 }
 
+/// A row's number and then its [`Row::COLUMNS`], before the rest of a query.
+macro_rules! select_audit {
+    ($rest:literal) => {
+        concat!(
+            "SELECT seq, recorded_at, class, outcome, command_id, command, stream_type, stream_id, actor, correlation_id, ",
+            "causation_id, request, detail, first_version, last_version FROM {audit}",
+            $rest
+        )
+    };
+}
+pub(super) use select_audit;
+
 impl TableLog {
+    /// Lets a class's rows from before `cutoff` be deleted. None up to the number `purged_to` is left to be.
+    pub(super) fn note_cutoff(&mut self, class: &str, cutoff: i64, purged_to: i64) -> Result<(), LogError> {
+        let statement = "INSERT INTO {retention} VALUES ($1, $2, $3)
+            ON CONFLICT (class) DO UPDATE SET cutoff = excluded.cutoff, purged_to = excluded.purged_to";
+        self.sql.execute(statement, &[Datum::text(class), Datum::Int(cutoff), Datum::Int(purged_to)]).map(drop)
+    }
+
     pub(super) fn insert_audit<'a>(&mut self, rows: impl Iterator<Item = &'a Row>) -> Result<(), LogError> {
         let statement =
             "INSERT INTO {audit} (recorded_at, class, outcome, command_id, command, stream_type, stream_id, actor,
@@ -153,8 +187,7 @@ impl TableLog {
         after: Option<&str>,
         limit: usize,
     ) -> Result<Page, LogError> {
-        let query = "SELECT seq, recorded_at, class, outcome, command_id, command, stream_type, stream_id, actor, correlation_id,
-            causation_id, request, detail, first_version, last_version FROM {audit} WHERE seq > $1 ORDER BY seq LIMIT $2";
+        let query = select_audit!(" WHERE seq > $1 ORDER BY seq LIMIT $2");
         let (mut at, mut rows) = (after.map_or(Ok(0), str::parse).map_err(|_| wrong_cursor())?, Vec::new());
         let mut window = (limit as i64).min(WINDOW_ROWS);
         while rows.len() < limit {
@@ -193,9 +226,7 @@ impl TableLog {
                 if has_own && !std::mem::replace(&mut is_recorded, true) {
                     log.insert_audit([&Row::purge(class, cutoff)].into_iter())?;
                 }
-                let statement = "INSERT INTO {retention} VALUES ($1, $2, $3)
-                    ON CONFLICT (class) DO UPDATE SET cutoff = excluded.cutoff, purged_to = excluded.purged_to";
-                log.sql.execute(statement, &[name, Datum::Int(cutoff), Datum::Int(to)])?;
+                log.note_cutoff(class, cutoff, to)?;
                 let statement = "DELETE FROM {audit} WHERE class = $1 AND seq > $2 AND seq <= $3";
                 log.sql.execute(statement, &[name, Datum::Int(from), Datum::Int(to)])
             })?;

@@ -4,15 +4,19 @@
 //! - A stream's versions start at 1 and have no gap. A change is stored only if its stream is at the expected version.
 //! - A change's events, outbox rows, audit rows and snapshot are stored together or not at all, and durably.
 //! - After an error, an append may or may not have happened. After [`Log::recover`], reading tells which.
+//! - No writer appends to a log from the start of a restore into it until that has verified what it loaded.
 
 pub mod audit;
+pub mod backup;
 mod event;
 pub mod outbox;
 mod postgres;
+pub mod restore;
 mod sql;
 mod sqlite;
 mod table;
 pub mod tail;
+pub mod versioned;
 
 pub use self::event::{Event, Metadata, Stream};
 pub use self::table::{Opening, TableLog};
@@ -22,6 +26,9 @@ use crate::kafka::KafkaError;
 pub const FORMAT_VERSION: i64 = 1;
 /// How many of a stream's events one call reads.
 pub const PAGE_EVENTS: usize = 4096;
+
+/// Why a log that is behind the fence of a restore refuses.
+pub const RESTORING: &str = "the log is being restored, and takes no command until that has finished";
 
 /// An aggregate's state at one version. The log does not look into it.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,6 +89,11 @@ pub trait Log: Send {
     /// Tells this log from any other, also from one that took its place.
     fn id(&self) -> &str;
 
+    /// Goes into the ids that are derived from idempotency keys. A restored log has that of the log that it continues.
+    fn salt(&self) -> &str {
+        self.id()
+    }
+
     /// Fails unless this process may append now. A writer calls it at least once a second.
     fn claim(&mut self) -> Result<(), LogError> {
         Ok(())
@@ -124,6 +136,8 @@ pub enum LogError {
     /// With the URL of that process, if it is known.
     #[error("another process writes this partition")]
     Elsewhere(Option<String>),
+    #[error("{RESTORING}\n  hint: `foldline restore` without --follow finishes it, also after an interruption")]
+    Restoring,
     #[error(transparent)]
     Kafka(#[from] KafkaError),
 }
@@ -133,6 +147,7 @@ impl LogError {
         match self {
             LogError::Failed { may_pass, .. } => *may_pass,
             LogError::Kafka(error) => error.may_pass(),
+            LogError::Restoring => true,
             LogError::Unstorable { .. } | LogError::Refused { .. } | LogError::Elsewhere(_) => false,
         }
     }
@@ -140,6 +155,10 @@ impl LogError {
     /// Whether something that was to be stored is the cause.
     pub fn is_about_data(&self) -> bool {
         matches!(self, LogError::Unstorable { .. } | LogError::Kafka(KafkaError::Unsendable(_)))
+    }
+
+    pub fn replaced(log: &str) -> LogError {
+        LogError::Refused { message: format!("{log} has been replaced by another log"), hint: "start again" }
     }
 
     pub fn newer_format(log: &str, version: impl std::fmt::Display) -> LogError {

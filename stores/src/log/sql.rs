@@ -52,6 +52,16 @@ pub(super) trait Sql: Send {
     /// A number up to which no further event can appear. Asking again raises it, once open transactions have ended.
     fn settled(&mut self) -> Result<i64, LogError>;
 
+    /// After rows were inserted with their numbers: sees to it that those drawn from now on are above `last`.
+    fn number_after(&mut self, _table: &str, _column: &str, _last: i64) -> Result<(), LogError> {
+        Ok(())
+    }
+
+    /// What the database finds wrong with its own files, if it can look.
+    fn flaws(&mut self) -> Result<Vec<String>, LogError> {
+        Ok(Vec::new())
+    }
+
     fn execute(&mut self, statement: &'static str, values: &[Datum]) -> Result<u64, LogError> {
         self.run(statement, values, &mut |_| {})
     }

@@ -9,7 +9,7 @@ use rusqlite::types::{ToSqlOutput, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::LogError;
-use super::sql::{Found, NumberedRows, Rows, Sql, TABLES, number};
+use super::sql::{Found, NumberedRows, Rows, Sql, TABLES, number, text};
 
 /// Another writer's commit takes about this long. It is waited for this often.
 const BUSY_PAUSE: Duration = Duration::from_micros(200);
@@ -154,6 +154,13 @@ impl Sql for Sqlite {
 
     fn next_numbers(&mut self, count: usize) -> Result<Vec<i64>, LogError> {
         Ok((self.head()? + 1..).take(count).collect())
+    }
+
+    fn flaws(&mut self) -> Result<Vec<String>, LogError> {
+        let mut flaws = Vec::new();
+        self.run("PRAGMA integrity_check", &[], &mut |row| flaws.push(text(row[0])))?;
+        flaws.retain(|flaw| flaw != "ok");
+        Ok(flaws)
     }
 
     fn settled(&mut self) -> Result<i64, LogError> {

@@ -70,10 +70,14 @@ pub struct TableLog {
     pub(super) sql: Box<dyn Sql>,
     /// How messages name it.
     pub name: String,
-    id: String,
-    pub(super) is_own: bool,
+    pub(super) id: String,
+    pub(super) salt: Option<String>,
+    /// Whether Foldline has made it.
+    pub is_own: bool,
     has_outbox: bool,
     is_held: bool,
+    /// Whether this connection has appended events, after which no restore can begin in its tables.
+    has_appended: bool,
     pub(super) settled: i64,
 }
 
@@ -112,7 +116,17 @@ impl TableLog {
 
     fn new(sql: Box<dyn Sql>, name: String, opening: Opening) -> Result<TableLog, LogError> {
         let has_outbox = opening == Opening::Writer { has_outbox: true };
-        let mut log = TableLog { sql, name, id: String::new(), is_own: true, has_outbox, is_held: false, settled: 0 };
+        let mut log = TableLog {
+            sql,
+            name,
+            id: String::new(),
+            salt: None,
+            is_own: true,
+            has_outbox,
+            is_held: false,
+            has_appended: false,
+            settled: 0,
+        };
         if matches!(opening, Opening::Writer { .. }) && log.sql.find()? == Found::Nothing {
             log.transaction(|log| {
                 if log.sql.find()? == Found::Nothing {
@@ -129,6 +143,7 @@ impl TableLog {
             let message = format!("{} was not made by Foldline, which can only read it", log.name);
             return Err(LogError::Refused { message, hint: "give the commands' log another `table` or `schema`" });
         }
+        log.salt = log.is_own.then(|| log.setting("salt")).transpose()?.flatten();
         Ok(log)
     }
 
@@ -162,7 +177,8 @@ impl TableLog {
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut TableLog) -> Result<T, LogError>) -> Result<T, LogError> {
         self.hold()?;
         self.is_held = false;
-        let value = work(self).inspect_err(|error| drop((!error.may_pass()).then(|| self.sql.script("ROLLBACK"))))?;
+        let is_connected = |error: &LogError| !error.may_pass() || matches!(error, LogError::Restoring);
+        let value = work(self).inspect_err(|error| drop(is_connected(error).then(|| self.sql.script("ROLLBACK"))))?;
         self.sql.script("COMMIT").map(|()| value)
     }
 
@@ -217,6 +233,10 @@ impl Log for TableLog {
         &self.id
     }
 
+    fn salt(&self) -> &str {
+        self.salt.as_ref().unwrap_or(&self.id)
+    }
+
     fn hold(&mut self) -> Result<(), LogError> {
         if std::mem::replace(&mut self.is_held, true) {
             Ok(())
@@ -226,16 +246,20 @@ impl Log for TableLog {
     }
 
     fn recover(&mut self) -> Result<(), LogError> {
-        (self.is_held, self.settled) = (false, 0);
+        (self.is_held, self.has_appended, self.settled) = (false, false, 0);
         self.sql.reconnect()?;
-        let message = format!("{} has been replaced by another log", self.name);
-        if self.identify()? == self.id { Ok(()) } else { Err(LogError::Refused { message, hint: "start again" }) }
+        if self.identify()? == self.id { Ok(()) } else { Err(LogError::replaced(&self.name)) }
     }
 
     fn append(&mut self, group: &mut Group) -> Result<(), LogError> {
         self.transaction(|log| {
             log.mark_stale(group)?;
-            if let count @ 1.. = group.events().count() {
+            let count = group.events().count();
+            // Tables that were dropped and made again have another sequence, so drawing numbers fails in them.
+            if !log.has_appended || count == 0 {
+                log.admit()?;
+            }
+            if count > 0 {
                 group.number_events(log.sql.next_numbers(count)?);
                 log.insert_events(&group.events().collect::<Vec<_>>())?;
             }
@@ -246,6 +270,7 @@ impl Log for TableLog {
             log.insert_audit(group.audit_rows())?;
             log.insert_snapshots(group)
         })?;
+        self.has_appended |= group.events().next().is_some();
         tail::ring();
         Ok(())
     }
@@ -284,6 +309,7 @@ impl Log for TableLog {
     }
 
     fn purge(&mut self, class: &str, cutoff: i64) -> Result<(), LogError> {
+        self.admit()?;
         self.purge_audit(class, cutoff)
     }
 }

@@ -214,6 +214,12 @@ impl Sql for Postgres {
         self.run(DRAW, &values, &mut |row| numbers.push(number(row[0]))).map(|_| numbers)
     }
 
+    fn number_after(&mut self, table: &str, column: &str, last: i64) -> Result<(), LogError> {
+        const SET: &str = "SELECT setval(pg_get_serial_sequence($1, $2), $3::bigint + 1, false)";
+        let table = self.table(table);
+        self.execute(SET, &[Datum::text(&table), Datum::text(column), Datum::Int(last)]).map(drop)
+    }
+
     fn settled(&mut self) -> Result<i64, LogError> {
         let (head, writers) = match self.awaited.clone() {
             // In this order: whoever holds a lower number drew it before the head was read.

@@ -1,28 +1,25 @@
-//! Copies a source's topics to its archive, exactly once. The format is in [`foldline_stores::archive`].
+//! Collects messages into files, and commits those to an archive.
 
 use std::collections::BTreeMap;
-use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int32Array, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::TimestampMicrosecondType;
 use foldline_model::records::Records;
-use foldline_plan::Plan;
-use foldline_plan::kafka::Topics;
-use foldline_plan::source::Medium;
+use foldline_plan::log::Archiving;
 use foldline_sinks::parquet::scripts;
-use foldline_sources::kafka::KafkaSource;
-use foldline_sources::{Connector, Piece, Watch};
-use foldline_stores::archive::{self, Archive, ArchiveFile, Commit, OffsetRange, STAGING};
+use foldline_sources::{Piece, Watch};
+use foldline_stores::archive::{self, AUDIT, Archive, ArchiveFile, ArchivedLog, Commit, OffsetRange, STAGING};
+use foldline_stores::log::audit::Row;
+use foldline_stores::log::versioned;
 use foldline_stores::position::{Mark, Offsets};
 use foldline_stores::series::{checksum, token};
 use foldline_stores::{Patience, Store, block_on, parquet_writer};
-use parking_lot::Mutex;
 use parquet::arrow::ArrowWriter;
 use parquet::errors::ParquetError;
-use serde::Serialize;
 
+use super::Archived;
 use crate::Error;
 
 /// A commit is made early once its messages have this many bytes, or their files are this many.
@@ -33,28 +30,20 @@ const ROW_GROUP_BYTES: usize = 16 << 20;
 const MICROSECONDS_A_DAY: i64 = 86_400_000_000;
 /// The days from 1970 to the end of 9999.
 const LAST_DAY: i64 = 2_932_896;
-const POLL: Duration = Duration::from_secs(1);
-
-#[derive(Debug, Serialize)]
-pub struct Archived {
-    pub source: String,
-    /// What this run has added.
-    pub messages: u64,
-    pub commits: u64,
-    pub offsets: Offsets,
-}
 
 /// A file that is being written, with its messages and the bytes of its open row group.
 type Open = (ArrowWriter<Vec<u8>>, u64, usize);
 
-struct Archiver {
+pub(super) struct Archiver {
     archive: Archive,
-    watch: Option<Arc<dyn Watch>>,
+    pub watch: Option<Arc<dyn Watch>>,
+    /// If commands write the source.
+    pub log: Option<ArchivedLog>,
     interval: Duration,
     number: u64,
-    done: Archived,
+    pub done: Archived,
     /// How far it has read, and where the next commit's ranges start.
-    at: Offsets,
+    pub at: Offsets,
     from: Offsets,
     /// By topic and day.
     files: BTreeMap<(String, i64), Open>,
@@ -65,7 +54,7 @@ struct Archiver {
     is_at_mark: bool,
 }
 
-fn unwritable(cause: impl std::fmt::Display) -> Error {
+pub(super) fn unwritable(cause: impl std::fmt::Display) -> Error {
     Error::Workers(format!("cannot encode the archive's messages: {cause}"))
 }
 
@@ -87,9 +76,22 @@ fn sweep(store: &Store, number: u64) -> Result<(), Error> {
 
 impl Archiver {
     /// Finishes what an earlier run left.
-    fn open(source: &str, topics: &Topics, store: Store) -> Result<Archiver, Error> {
+    pub fn open(
+        source: &str,
+        archiving: &Archiving,
+        log: Option<ArchivedLog>,
+        patience: &Patience,
+    ) -> Result<Archiver, Error> {
+        let store = Store::open(&archiving.location, patience)?;
         let archive = Archive::new(store.clone());
         let (number, last): (_, Commit) = block_on(archive.0.latest())?.unwrap_or_default();
+        let is_own = |log: &ArchivedLog| last.offsets.get(&log.events).is_some_and(|events| events.id == log.id);
+        if number > 0 && !log.as_ref().map_or(last.log.is_none(), is_own) {
+            return Err(Error::refused(
+                format!("{} is the archive of another log than `{source}`", archiving.location),
+                "give the source a new `archive`; if its log has been lost, `foldline restore` brings it back from this one",
+            ));
+        }
         block_on(archive.settle(&last))?;
         sweep(&store, number)?;
         for (path, script) in scripts::of_archive(&store.location(""), source) {
@@ -98,7 +100,8 @@ impl Archiver {
         Ok(Archiver {
             archive,
             watch: None,
-            interval: topics.archive_interval,
+            log: log.map(|log| ArchivedLog { purged: last.log.unwrap_or_default().purged, ..log }),
+            interval: archiving.interval,
             number,
             at: last.offsets.clone(),
             from: last.offsets.clone(),
@@ -116,6 +119,10 @@ impl Archiver {
         let positions = || (0..rows).map(|row| records.position(row));
         for same in positions().collect::<Vec<_>>().chunk_by(|left, right| left.partition == right.partition) {
             *self.counts.entry((topic.clone(), same[0].partition)).or_default() += same.len() as u64;
+        }
+        if let Some(log) = self.log.as_mut().filter(|log| log.events != *topic) {
+            let values = records.batch.column(3).as_binary::<i32>().iter().flatten();
+            values.flat_map(versioned::decode::<Row>).for_each(|row| row.note_purge(&mut log.purged));
         }
         let place: [ArrayRef; 3] = [
             Arc::new(StringArray::from_iter_values(std::iter::repeat_n(topic, rows))),
@@ -150,14 +157,24 @@ impl Archiver {
         Ok(())
     }
 
-    fn accept(&mut self, piece: Piece) -> Result<(), Error> {
+    pub fn add(&mut self, records: &Records) -> Result<(), Error> {
+        self.is_at_mark = false;
+        self.write(records).map_err(unwritable)
+    }
+
+    /// All messages up to `offsets` have been added, and no other.
+    pub fn reach(&mut self, offsets: Offsets) {
+        (self.at, self.is_at_mark) = (offsets, true);
+    }
+
+    pub fn accept(&mut self, piece: Piece) -> Result<(), Error> {
         match piece {
             Piece::Chunk(mut chunk) => {
                 self.is_at_mark = false;
-                chunk.batches.try_for_each(|records| self.write(&records?).map_err(unwritable))
+                chunk.batches.try_for_each(|records| self.add(&records?))
             }
             Piece::Reached(Mark::Offsets(offsets)) => {
-                (self.at, self.is_at_mark) = (offsets, true);
+                self.reach(offsets);
                 self.commit_if_due()
             }
             Piece::Lost { topic, partition, to } => self.pass_over(&topic, partition, to),
@@ -165,13 +182,15 @@ impl Archiver {
         }
     }
 
-    fn commit_if_due(&mut self) -> Result<(), Error> {
-        let is_due =
-            self.began.elapsed() >= self.interval || self.bytes >= COMMIT_BYTES || self.files.len() >= COMMIT_FILES;
-        if is_due { self.commit() } else { Ok(()) }
+    pub fn is_full(&self) -> bool {
+        self.bytes >= COMMIT_BYTES || self.files.len() >= COMMIT_FILES
     }
 
-    fn commit(&mut self) -> Result<(), Error> {
+    pub fn commit_if_due(&mut self) -> Result<(), Error> {
+        if self.began.elapsed() >= self.interval || self.is_full() { self.commit() } else { Ok(()) }
+    }
+
+    pub fn commit(&mut self) -> Result<(), Error> {
         if !self.is_at_mark || self.at == self.done.offsets {
             return Ok(());
         }
@@ -179,7 +198,8 @@ impl Archiver {
         self.is_at_mark = false;
         let (number, store) = (self.number + 1, &self.archive.0.store);
         let written_at = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-        let mut commit = Commit { token: token(), written_at, offsets: self.at.clone(), ..Commit::default() };
+        let mut commit =
+            Commit { token: token(), written_at, offsets: self.at.clone(), log: self.log.clone(), ..Commit::default() };
         for (topic, at) in &self.at {
             for (partition, &to) in at.next.iter().enumerate() {
                 let from = self
@@ -202,8 +222,10 @@ impl Archiver {
                 writer.into_inner().map_err(unwritable)?,
                 chrono::DateTime::UNIX_EPOCH.date_naive() + chrono::Days::new(day as u64),
             );
+            let is_audit = self.log.as_ref().is_some_and(|log| log.events != topic);
+            let folder = if is_audit { format!("{AUDIT}/") } else { String::new() };
             let file = commit.files.push_mut(ArchiveFile {
-                path: format!("date={date}/{number:012}-{index}.parquet"),
+                path: format!("{folder}date={date}/{number:012}-{index}.parquet"),
                 staged: format!("{STAGING}/{number:012}-{index}-{}", commit.token),
                 topic,
                 messages,
@@ -234,83 +256,23 @@ impl Archiver {
         Ok(())
     }
 
-    /// Offsets that have expired leave a hole between two ranges.
+    /// Offsets that have expired leave a hole between two ranges. A log may have one only where audit rows were purged.
     fn pass_over(&mut self, topic: &str, partition: usize, to: i64) -> Result<(), Error> {
         self.commit()?;
+        if self.log.as_ref().is_some_and(|log| log.events == topic) {
+            let from = self.at.get(topic).and_then(|at| at.next.get(partition)).unwrap_or(&0);
+            return Err(Error::refused(
+                format!(
+                    "offsets {from} to {} of `{topic}`, partition {partition}, were deleted before they were archived",
+                    to - 1
+                ),
+                "keep the --data folders of the log's writers, whose indexes may be the only copy of those events",
+            ));
+        }
         self.from.get_mut(topic).into_iter().for_each(|from| {
             from.next.resize(from.next.len().max(partition + 1), 0);
             from.next[partition] = to;
         });
         Ok(())
     }
-}
-
-fn archive_source(
-    plan: &Plan,
-    name: &str,
-    topics: &Topics,
-    store: Store,
-    patience: &Patience,
-) -> Result<Archived, Error> {
-    let mut archiver = Archiver::open(name, topics, store)?;
-    let group = format!("foldline.{}.archive", plan.name);
-    let mut source = KafkaSource::for_archive(name, topics, &group, archiver.at.clone(), patience)?;
-    archiver.watch = source.watch();
-    let (watch, archiver, failure) = (source.watch(), Mutex::new(archiver), Mutex::new(None));
-    let with_archiver = |work: &mut dyn FnMut(&mut Archiver) -> Result<(), Error>| {
-        let Err(error) = work(&mut archiver.lock()) else {
-            return Continue(());
-        };
-        failure.lock().get_or_insert(error);
-        patience.stop();
-        Break(())
-    };
-    let mut take = |piece| {
-        let mut piece = Some(piece);
-        with_archiver(&mut |archiver| piece.take().map_or(Ok(()), |piece| archiver.accept(piece)))
-    };
-    let outcome = std::thread::scope(|scope| {
-        if !patience.is_endless() {
-            return source.ahead().and_then(|ends| source.read(&ends, &mut take));
-        }
-        scope.spawn(|| {
-            while patience.sleep(POLL.min(topics.archive_interval).max(POLL / 20)) {
-                watch.iter().for_each(|watch| drop(watch.ends()));
-                let _ = with_archiver(&mut Archiver::commit_if_due);
-            }
-        });
-        source.follow(&mut take).inspect_err(|_| patience.stop())
-    });
-    // What has been read is sound, whatever stopped the reading.
-    let _ = with_archiver(&mut Archiver::commit);
-    failure.into_inner().map_or(Ok(()), Err)?;
-    outcome?;
-    Ok(archiver.into_inner().done)
-}
-
-/// Archives every source that names an archive: to its present end or, with endless patience, until that is told to stop.
-pub fn archive(plan: &Plan, patience: &Patience) -> Result<Vec<Archived>, Error> {
-    let sources = plan.sources.iter().filter_map(|source| match &source.medium {
-        Medium::Kafka(topics) => Some((&source.name, topics, topics.archive.as_ref()?)),
-        Medium::Files(_) | Medium::Table(_) => None,
-    });
-    let sources: Vec<_> = sources.collect();
-    if sources.is_empty() {
-        return Err(Error::refused(
-            "no source names an archive",
-            "give a kafka source one, as in archive = \"s3://bucket/orders\"",
-        ));
-    }
-    std::thread::scope(|scope| {
-        let start = |&(name, topics, location): &(_, _, _)| {
-            let work = move || archive_source(plan, name, topics, Store::open(location, patience)?, patience);
-            scope.spawn(move || work().inspect_err(|_| patience.stop()))
-        };
-        let threads: Vec<_> =
-            sources.iter().map(|&(name, topics, location)| start(&(name.as_str(), topics, location))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }
