@@ -19,6 +19,7 @@ mod outbox;
 mod postgres;
 mod queries;
 mod reconcile;
+mod recovery;
 mod repairs;
 mod rules;
 mod sequencing;

@@ -90,7 +90,7 @@ impl KafkaLog {
         let courier = self.topic.courier(self.partition)?;
         // In this order: a restore that begins later fences this producer.
         if fence::admit(&self.topic)? != self.salt {
-            return Err(LogError::replaced(&format!("the topic `{}`", self.topic.name())));
+            return Err(LogError::Replaced(format!("the topic `{}`", self.topic.name())));
         }
         self.index.catch_up(&self.topic, true)?;
         self.role = Role::Writer { courier, announced: None, committed: Instant::now() - REST, has_marker: false };

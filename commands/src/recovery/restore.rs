@@ -107,8 +107,8 @@ impl Restore<'_> {
                 }
             }
             self.target.load(batch, &self.progress)?;
+            tracing::debug!(commit = number, entries = self.progress.entries, "loaded");
         }
-        tracing::debug!(commit = number, "loaded");
         Ok(())
     }
 
@@ -136,7 +136,7 @@ impl Restore<'_> {
         self.archived.purged.iter().try_for_each(|(class, cutoff)| self.target.forget(class, *cutoff))?;
         let (mut report, mut survey) = (Report::new(&source.name), Survey::new()?);
         survey.read_archive(self.archive, self.progress.commit, &self.archived.events, &mut report)?;
-        let mut log = Kept::open(plan, source)?.ok_or_else(|| LogError::replaced("the log"))?;
+        let mut log = Kept::open(plan, source)?.ok_or_else(|| LogError::Replaced("the log".into()))?;
         survey.read_log(&mut log, None, &mut report)?;
         let keeps_positions = log.id() == self.archived.id;
         survey.conclude(Some(if keeps_positions { Agreement::InPlace } else { Agreement::Renumbered }), &mut report)?;

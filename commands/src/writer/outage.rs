@@ -25,6 +25,7 @@ impl Writer {
             round.group.audit.retain_mut(|row| row.request.take().is_some() | row.detail.take().is_some());
             self.note_lost(before - round.group.audit.len());
         }
+        round.is_sent &= !error.is_before_commit();
         self.outage = Some((round, Instant::now()));
         self.mend();
     }

@@ -138,6 +138,8 @@ pub enum LogError {
     Elsewhere(Option<String>),
     #[error("{RESTORING}\n  hint: `foldline restore` without --follow finishes it, also after an interruption")]
     Restoring,
+    #[error("{0} has been replaced by another log\n  hint: start again")]
+    Replaced(String),
     #[error(transparent)]
     Kafka(#[from] KafkaError),
 }
@@ -148,7 +150,9 @@ impl LogError {
             LogError::Failed { may_pass, .. } => *may_pass,
             LogError::Kafka(error) => error.may_pass(),
             LogError::Restoring => true,
-            LogError::Unstorable { .. } | LogError::Refused { .. } | LogError::Elsewhere(_) => false,
+            LogError::Unstorable { .. } | LogError::Refused { .. } | LogError::Elsewhere(_) | LogError::Replaced(_) => {
+                false
+            }
         }
     }
 
@@ -157,8 +161,9 @@ impl LogError {
         matches!(self, LogError::Unstorable { .. } | LogError::Kafka(KafkaError::Unsendable(_)))
     }
 
-    pub fn replaced(log: &str) -> LogError {
-        LogError::Refused { message: format!("{log} has been replaced by another log"), hint: "start again" }
+    /// Whether it is known that the append which met it has stored nothing.
+    pub fn is_before_commit(&self) -> bool {
+        matches!(self, LogError::Restoring | LogError::Replaced(_))
     }
 
     pub fn newer_format(log: &str, version: impl std::fmt::Display) -> LogError {

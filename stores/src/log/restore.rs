@@ -95,7 +95,7 @@ impl TableLog {
         match (is_fenced, id == self.id) {
             (true, _) => Err(LogError::Restoring),
             (false, true) => Ok(()),
-            (false, false) => Err(LogError::replaced(&self.name)),
+            (false, false) => Err(LogError::Replaced(self.name.clone())),
         }
     }
 

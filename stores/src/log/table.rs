@@ -177,7 +177,7 @@ impl TableLog {
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut TableLog) -> Result<T, LogError>) -> Result<T, LogError> {
         self.hold()?;
         self.is_held = false;
-        let is_connected = |error: &LogError| !error.may_pass() || matches!(error, LogError::Restoring);
+        let is_connected = |error: &LogError| !error.may_pass() || error.is_before_commit();
         let value = work(self).inspect_err(|error| drop(is_connected(error).then(|| self.sql.script("ROLLBACK"))))?;
         self.sql.script("COMMIT").map(|()| value)
     }
@@ -248,7 +248,7 @@ impl Log for TableLog {
     fn recover(&mut self) -> Result<(), LogError> {
         (self.is_held, self.has_appended, self.settled) = (false, false, 0);
         self.sql.reconnect()?;
-        if self.identify()? == self.id { Ok(()) } else { Err(LogError::replaced(&self.name)) }
+        if self.identify()? == self.id { Ok(()) } else { Err(LogError::Replaced(self.name.clone())) }
     }
 
     fn append(&mut self, group: &mut Group) -> Result<(), LogError> {
