@@ -14,7 +14,7 @@ use crate::support::bucket::{Bucket, setting};
 use crate::support::kafka::Topic;
 use crate::support::project::{Project, Ran, WALLETS, added};
 use crate::support::running::{Running, eventually};
-use crate::support::service::{Api, BANK, Kind, ORDERS, new_name, on_each_log, with_log};
+use crate::support::service::{Api, BANK, Kind, ORDERS, new_name, on_each_log, psql, with_log};
 use crate::support::{assert_has, for_each_seed, sorted};
 
 on_each_log!(
@@ -270,7 +270,8 @@ fn purged_audit_rows_do_not_come_back(kind: Kind) {
 }
 
 fn damage_is_named_and_is_never_restored(kind: Kind) {
-    let [old, new] = [(); 2].map(|()| archived(kind, BANK));
+    // With the default interval, each run of the archiver makes one commit.
+    let [old, new] = [(); 2].map(|()| Project::new(&with_log(&kind.keep(BANK), "archive = 'archive'")));
     let (running, api) = old.serve(&[]);
     for _ in 0..3 {
         api.move_by("a", 1).is(200);
@@ -427,6 +428,34 @@ fn other_sources_have_nothing_to_verify_or_restore() {
     assert_has(&Project::new(BANK).on_data("restore", &[]).exits(1).error, &["names no archive", "--from"]);
     let shared = archived(Kind::Embedded, &format!("checkpoints = 'archive'\n{BANK}"));
     assert_has(&shared.run(&["check", "pipeline.toml"]).exits(1).error, &["writes to the same place"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn tables_that_are_dropped_under_a_running_service_are_fenced_against_it() {
+    let (schema, url) = (new_name(), setting("FOLDLINE_POSTGRES"));
+    let keys = format!("url = '{url}'\nschema = '{schema}'\narchive = 'archive'");
+    let (project, sql) =
+        (Project::new(&with_log(BANK, &keys)), |text: String| Ran::of(psql().args(["-c", &text])).exits(0));
+    let (_running, api) = project.serve(&["--role", "command"]);
+    api.move_by("a", 1).is(200);
+    project.archive_once();
+    api.move_by("a", 100).is(200);
+    sql(format!("DROP SCHEMA {schema} CASCADE"));
+    let restore = project.follow(&project);
+    ["b", "a"].iter().for_each(|account| drop(api.move_by(account, 1).is(503)));
+    restore.stop(0);
+    assert_eq!(project.on_data("restore", &["--json"]).exits(0).json()["events"], 1);
+    eventually("an answer", || Some(api.move_by("a", -2)).filter(|answer| answer.status != 503)).fails(422, "refused");
+    assert_eq!(api.move_by("a", -1).is(200)["version"], 2);
+    project.archive_once();
+    project.verified(0);
+
+    sql(format!("CREATE TABLE {schema}.theirs (global_seq bigserial)"));
+    project.write("pipeline.toml", with_log(BANK, &format!("{keys}\ntable = 'theirs'")));
+    for (command, args) in [("archive", &["--once"][..]), ("restore", &[])] {
+        assert_has(&project.on_data(command, args).exits(1).error, &["was not made by Foldline"]);
+    }
 }
 
 #[test]
