@@ -193,7 +193,9 @@ fn a_restore_that_is_killed_within_a_commit_goes_on_there(kind: Kind) {
     assert_eq!(old.archive_once()["commits"], 1);
     for _ in 0..3 {
         let mut command = new.command(&["restore", "pipeline.toml", "--data", "data", "--follow", "--from"]);
-        new.spawn(command.arg(old.archive_path()).env("FOLDLINE_LOG", "debug")).logs("loaded");
+        let restore = new.spawn(command.arg(old.archive_path()).env("FOLDLINE_LOG", "debug"));
+        // The runs before it may have left nothing to load.
+        eventually("a batch", || ["loaded", "following"].into_iter().find(|word| restore.log().contains(word)));
     }
     let (restored, before) = (new.restore_from(&old).exits(0).json(), old.verified(0));
     ["events", "audit_rows", "content_hash"].iter().for_each(|own| assert_eq!(restored[own], before["log"][own]));
