@@ -6,8 +6,11 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use foldline::generate;
+use foldline::{Cluster, Means, generate};
+use foldline_model::budget::Budget;
 use foldline_model::limits::WORKERS;
+use foldline_plan::files::Location;
+use foldline_plan::purpose::Purpose;
 use foldline_plan::{LoadError, Options, Plan};
 
 /// Exact, fast projections of an event log, from one pipeline file.
@@ -23,7 +26,7 @@ pub enum Command {
         #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u64).range(1..=generate::MAX_COUNT))]
         orders: u64,
         #[command(flatten)]
-        workers: Workers,
+        machine: Machine,
     },
     /// Report every mistake in a pipeline file, without reading any source
     Check {
@@ -31,14 +34,46 @@ pub enum Command {
         config: PathBuf,
     },
     /// Read the sources to their present end, publish the tables, and exit
-    Replay(Running),
+    Replay {
+        #[command(flatten)]
+        running: Running,
+        #[command(flatten)]
+        spread: Spread,
+        #[command(flatten)]
+        as_of: crate::history::AsOf,
+        /// Write the tables only to this folder or URL, marked as not authoritative, and make no checkpoint
+        #[arg(long, value_name = "URL", conflicts_with = "rebuild")]
+        into: Option<String>,
+    },
     /// Catch up with the sources, and keep the tables current until SIGTERM
     Run {
         #[command(flatten)]
         running: Running,
+        #[command(flatten)]
+        spread: Spread,
         /// Serve /metrics, /status, /health and /ready here, as in 127.0.0.1:9464
         #[arg(long, value_name = "ADDRESS", value_parser = address)]
         listen: Option<SocketAddr>,
+    },
+    #[command(flatten)]
+    Switch(crate::generations::Switching),
+    /// Show one aggregate's events, each with the state after it
+    History(crate::history::Asking),
+    /// Rewrite the sources' archives into buckets by aggregate, which replay faster and can be looked up in
+    Compact {
+        #[command(flatten)]
+        file: PipelineFile,
+        /// Only this source's; may be repeated
+        #[arg(long = "source", value_name = "NAME")]
+        sources: Vec<String>,
+        /// Then delete the files that have been compacted
+        #[arg(long)]
+        remove_originals: bool,
+        #[command(flatten)]
+        machine: Machine,
+        /// Print the summary as one JSON object, and log in JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Take commands and answer queries over HTTP, until SIGTERM
     Serve(Serving),
@@ -55,17 +90,8 @@ pub enum Command {
     Audit(Auditing),
     /// Show the outbox's backlog and dead letters, or have events published again
     Outbox(Relaying),
-    /// Copy the topics of each source that names an archive to it, until SIGTERM
-    Archive {
-        #[command(flatten)]
-        file: PipelineFile,
-        /// Stop at the topics' present end
-        #[arg(long)]
-        once: bool,
-        /// Print the summary as one JSON object, and log in JSON
-        #[arg(long)]
-        json: bool,
-    },
+    #[command(flatten)]
+    Recover(crate::recovery::Recovery),
     /// Say what is behind or stuck, since when and why
     Status {
         #[command(flatten)]
@@ -85,7 +111,7 @@ pub enum Command {
 pub struct PipelineFile {
     /// The pipeline file
     pub config: PathBuf,
-    /// The folder of the embedded log and the default checkpoints [default: .foldline/NAME beside the file]
+    /// The folder of the embedded log, the default checkpoints and what spills [default: .foldline/NAME beside the file]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
     /// Keep just this table, with checkpoints of its own; may be repeated
@@ -95,12 +121,20 @@ pub struct PipelineFile {
 
 impl PipelineFile {
     pub fn load(&self) -> Result<Plan, LoadError> {
-        self.load_for(false)
+        self.load_as(false, Purpose::Current)
     }
 
-    pub fn load_for(&self, serves: bool) -> Result<Plan, LoadError> {
-        Plan::load_with(&self.config, &Options { data: self.data.clone(), tables: self.tables.clone(), serves })
+    pub fn load_as(&self, serves: bool, purpose: Purpose) -> Result<Plan, LoadError> {
+        Plan::load_with(
+            &self.config,
+            &Options { data: self.data.clone(), tables: self.tables.clone(), serves, purpose },
+        )
     }
+}
+
+/// A path from the present folder, or a URL.
+pub fn location(url: &str) -> Result<Location, Box<dyn std::error::Error>> {
+    Ok(Location::parse(url, &std::env::current_dir()?)?)
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -183,7 +217,7 @@ pub struct Running {
     #[command(flatten)]
     pub file: PipelineFile,
     #[command(flatten)]
-    pub workers: Workers,
+    pub machine: Machine,
     /// Set the checkpoint aside, and make the tables anew from the sources and the repairs
     #[arg(long)]
     pub rebuild: bool,
@@ -267,17 +301,79 @@ pub enum Generator {
         #[arg(long)]
         json: bool,
     },
+    /// Replay orders as they are generated, without storing them, and check the totals
+    Replay {
+        /// A folder for the pipeline file, the tables and what spills
+        dir: PathBuf,
+        /// How many orders, of about ten events each
+        #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..=generate::MAX_COUNT))]
+        orders: u64,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[command(flatten)]
+        machine: Machine,
+        /// Print the summary as one JSON object, and log in JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Args)]
-pub struct Workers {
+pub struct Machine {
     /// Worker threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=WORKERS as u64))]
     workers: Option<usize>,
+    /// The memory that the process may use, as in 4GiB [default: 85% of the machine's or the cgroup's]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<usize>,
 }
 
-impl Workers {
-    pub fn count(&self) -> usize {
-        self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(WORKERS))
+fn size(text: &str) -> Result<usize, &'static str> {
+    let (number, unit) =
+        text.trim().split_at(text.trim().find(char::is_alphabetic).ok_or("give it a unit, as in 4GiB or 512MiB")?);
+    let unit = unit.to_ascii_lowercase();
+    let power = unit
+        .split_at_checked(1)
+        .filter(|(_, rest)| ["", "b", "i", "ib"].contains(rest))
+        .and_then(|(first, _)| "kmgt".find(first));
+    let base: f64 = if unit.ends_with('b') && !unit.ends_with("ib") { 1000.0 } else { 1024.0 };
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32 + 1));
+    bytes.filter(|bytes| *bytes >= 1.0).map(|bytes| bytes as usize).ok_or("write it as in 4GiB or 512MiB")
+}
+
+impl Machine {
+    pub fn means(&self) -> Means {
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(WORKERS);
+        let fit = |bytes: usize| (1..=cores()).rfind(|&workers| Budget::least(workers) <= bytes).unwrap_or(1);
+        let workers = self.workers.unwrap_or_else(|| self.memory.map_or_else(cores, fit));
+        Means { workers, memory: self.memory, cluster: None, last_resort: Some(crate::process::give_up) }
+    }
+}
+
+#[derive(Args)]
+pub struct Spread {
+    /// Run as one of several processes, which listen on these addresses, as in a:7400,b:7400
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "process", value_parser = host)]
+    hosts: Vec<String>,
+    /// This one's position among them, from 0
+    #[arg(long, value_name = "N", requires = "hosts")]
+    process: Option<usize>,
+}
+
+fn host(text: &str) -> Result<String, &'static str> {
+    let has_port = |text: &&str| {
+        text.rsplit_once(':')
+            .is_some_and(|(name, port)| !name.is_empty() && port.parse::<std::num::NonZeroU16>().is_ok())
+    };
+    Some(text.trim()).filter(has_port).map(String::from).ok_or("write each as in 10.0.0.1:7400")
+}
+
+impl Spread {
+    pub fn over(self, means: Means) -> Result<Means, String> {
+        if let Some(twice) = self.hosts.iter().enumerate().find(|(index, host)| self.hosts[..*index].contains(host)) {
+            return Err(format!("--hosts has {} twice\n  hint: give each process an address of its own", twice.1));
+        }
+        Ok(Means { cluster: self.process.map(|process| Cluster { hosts: self.hosts, process }), ..means })
     }
 }

@@ -20,14 +20,17 @@ use crate::{CLEAN, Outcome};
 
 const PAGE_ROWS: usize = 8192;
 
+/// In microseconds, as SQL reads it.
+pub fn time(text: &str) -> Option<i64> {
+    Convert::between(&TEXT, &types::timestamp())?
+        .apply(Datum::text(text), &Arena::default())
+        .as_exact()
+        .map(|time| time as i64)
+}
+
 /// Adds a condition on a column, or on the time.
 pub fn narrow(filter: &mut Filter, name: &str, value: &str) -> Result<(), String> {
-    let time = || match Convert::between(&TEXT, &types::timestamp())
-        .map(|own| own.apply(Datum::text(value), &Arena::default()).as_exact())
-    {
-        Some(Some(time)) => Ok(Some(time as i64)),
-        _ => Err(format!("`{name}` must be a time, as in 2026-01-31T09:30:00Z")),
-    };
+    let time = || time(value).map(Some).ok_or_else(|| format!("`{name}` must be a time, as in 2026-01-31T09:30:00Z"));
     match (name, Filter::COLUMNS.into_iter().find(|&column| Row::COLUMNS[column] == name)) {
         ("since", _) => filter.since = time()?,
         ("until", _) => filter.until = time()?,

@@ -12,6 +12,9 @@
 pub mod generate;
 
 pub use foldline_pipelines::inspect::{Inspection, Reject};
-pub use foldline_pipelines::{Archived, Counts, Error, Progress, Run, Summary, archive, health, repairs, replay};
+pub use foldline_pipelines::{
+    Archived, Cluster, Counts, Error, Means, Progress, Run, Summary, archive, compact, generation, health, history,
+    repairs, replay,
+};
 pub use foldline_plan::Plan;
 pub use foldline_stores::Patience;

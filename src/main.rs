@@ -3,25 +3,29 @@
 mod arguments;
 mod audit;
 mod demo;
+mod generations;
+mod history;
 mod http;
 mod metrics;
 mod monitor;
 mod operate;
 mod outbox;
 mod process;
+mod recovery;
 mod report;
 mod serve;
 mod status;
 
 use std::path::Path;
 
-use clap::Parser;
-use foldline::{Patience, Plan, Run, Summary, generate};
-use foldline_plan::files::Location;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+use foldline::{Plan, Run, Summary, generate};
+use foldline_plan::purpose::Purpose;
 use foldline_plan::sink::Destination;
 use foldline_plan::source::Medium;
 
-use crate::arguments::{Command, Generator, Running};
+use crate::arguments::{Command, Generator, Running, location};
 use crate::report::{note, say};
 
 #[global_allocator]
@@ -57,32 +61,47 @@ fn conclude(summary: &Summary, json: bool) -> Outcome {
 
 fn run(command: Command) -> Outcome {
     match command {
-        Command::Demo { dir, orders, workers } => demo::run(dir, orders, workers.count()),
+        Command::Demo { dir, orders, machine } => demo::run(dir, orders, machine.means()),
         Command::Check { config } => check(&config),
-        Command::Replay(Running { file, workers, rebuild, json }) => {
+        Command::Replay { running: Running { file, machine, rebuild, json }, spread, as_of, into } => {
             process::log_to_standard_error(json);
-            let run = Run::replaying(file.load()?, workers.count()).rebuilding(rebuild);
-            conclude(&report::with_progress(run)?, json)
+            let purpose = match (as_of.cut()?, into.as_deref().map(location).transpose()?) {
+                (cut, Some(into)) => Purpose::Trial { into, cut },
+                (None, None) => Purpose::Current,
+                (Some(_), None) => Command::command()
+                    .error(ErrorKind::MissingRequiredArgument, "--as-of needs --into, a place for its tables")
+                    .exit(),
+            };
+            let run = Run::replaying(file.load_as(false, purpose)?, spread.over(machine.means())?).rebuilding(rebuild);
+            conclude(&report::with_progress(|report| run.execute(report))?, json)
         }
-        Command::Run { running: Running { file, workers, rebuild, json }, listen } => {
+        Command::Switch(switching) => generations::run(switching),
+        Command::History(asking) => history::run(asking),
+        Command::Compact { file, sources, remove_originals, machine, json } => {
             process::log_to_standard_error(json);
-            let run = Run::following(file.load()?, workers.count()).rebuilding(rebuild);
+            let plan = std::sync::Arc::new(file.load()?);
+            let all = report::with_progress(|report| {
+                foldline::compact::compact(&plan, &sources, remove_originals, &machine.means(), report)
+            })?;
+            say(if json {
+                serde_json::json!({ "sources": all }).to_string()
+            } else {
+                all.iter().map(report::compacted).collect::<Vec<_>>().join("\n")
+            });
+            Ok(CLEAN)
+        }
+        Command::Gen(Generator::Replay { dir, orders, seed, machine, json }) => {
+            process::log_to_standard_error(json);
+            demo::stream(&dir, orders, seed, machine.means(), json)
+        }
+        Command::Run { running: Running { file, machine, rebuild, json }, spread, listen } => {
+            process::log_to_standard_error(json);
+            let run = Run::following(file.load()?, spread.over(machine.means())?).rebuilding(rebuild);
             process::stop_on_signal(run.health().patience.clone())?;
             listen.map(|address| monitor::listen(address, run.health())).transpose()?;
             conclude(&run.execute(&|_| {})?, json)
         }
-        Command::Archive { file, once, json } => {
-            process::log_to_standard_error(json);
-            let patience = if once { Patience::default() } else { Patience::endless() };
-            process::stop_on_signal(patience.clone())?;
-            let archived = foldline::archive(&file.load()?, &patience)?;
-            say(if json {
-                serde_json::json!({ "sources": archived }).to_string()
-            } else {
-                report::archived(&archived)
-            });
-            Ok(CLEAN)
-        }
+        Command::Recover(recovery) => recovery::run(recovery),
         Command::Status { file, json } => status::run(file.load()?, json),
         Command::Serve(serving) => serve::run(serving),
         Command::Load { settings, json } => {
@@ -94,7 +113,7 @@ fn run(command: Command) -> Outcome {
         Command::Outbox(relaying) => outbox::run(relaying),
         Command::Operate(operation) => operate::run(operation),
         Command::Gen(Generator::Orders { dir, settings, json }) => {
-            let location = Location::parse(&dir, &std::env::current_dir()?)?;
+            let location = location(&dir)?;
             let planted = generate::orders(&settings, &location)?;
             say(if json { serde_json::to_string(&planted)? } else { report::generated(&planted, &location) });
             Ok(CLEAN)

@@ -1,5 +1,6 @@
 //! What a long-running process needs: logs, and a way to be stopped.
 
+use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use foldline::Patience;
@@ -42,4 +43,14 @@ pub fn stop_on_signal(patience: Patience) -> std::io::Result<()> {
 pub fn end(status: u8) -> ! {
     drop(std::io::Write::flush(&mut std::io::stdout()));
     signal_hook::low_level::exit(status.into())
+}
+
+/// A process of a cluster that has lost a peer starts again in its own place, and waits for the others.
+pub fn give_up(error: &foldline::Error) -> ! {
+    if let (foldline::Error::PeerLost(cause), Ok(program)) = (error, std::env::current_exe()) {
+        tracing::warn!(cause, "starting again, to resume from the last commit");
+        drop(std::process::Command::new(program).args(std::env::args_os().skip(1)).exec());
+    }
+    crate::report::note(format!("error: {error}"));
+    end(crate::FAILED)
 }

@@ -1,14 +1,19 @@
 //! What the commands print.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
+use foldline::compact::Compaction;
 use foldline::generate::Planted;
 use foldline::generate::load::{Report, Times};
-use foldline::{Archived, Counts, Plan, Progress, Run, Summary};
+use foldline::{Counts, Plan, Progress, Summary};
 use foldline_plan::files::Location;
 use foldline_plan::sink::Findings;
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Writes to standard output. A reader that has gone away is no failure of the run.
 pub fn say(text: String) {
@@ -33,20 +38,58 @@ pub fn printable(value: &str) -> String {
     value.chars().take(300).filter(|letter| !letter.is_control()).collect()
 }
 
-pub fn with_progress(run: Run) -> Result<Summary, foldline::Error> {
+/// Shows a bar on a terminal, and elsewhere logs a line every few seconds.
+pub fn with_progress<T>(work: impl FnOnce(&dyn Fn(Progress)) -> T) -> T {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left");
-    let bar = ProgressBar::no_length()
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-        .with_message("reading");
-    let outcome = run.execute(&|progress| match progress {
+    let (bar, logged) = (
+        ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())),
+        Cell::new(Instant::now()),
+    );
+    let outcome = work(&|progress| match progress {
         Progress::Reading { done, total } => {
+            bar.set_message("reading");
             bar.set_length(total);
             bar.set_position(done);
+            if bar.is_hidden() && logged.get().elapsed() >= PROGRESS_INTERVAL {
+                logged.set(Instant::now());
+                tracing::info!(
+                    percent = 100 * done.min(total) / total.max(1),
+                    seconds_left = bar.eta().as_secs(),
+                    "reading"
+                );
+            }
         }
         Progress::Publishing => bar.set_message("publishing"),
     });
     bar.finish_and_clear();
     outcome
+}
+
+pub fn compacted(
+    Compaction { source, location, new_records, removed_files, layers, buckets, records, bytes }: &Compaction,
+) -> String {
+    let new = if *new_records > 0 {
+        format!("compacted and verified {}", count(*new_records, "record", "records"))
+    } else {
+        "no new record".into()
+    };
+    let removed = if *removed_files > 0 {
+        format!(", and removed {}", count(*removed_files as u64, "original", "originals"))
+    } else {
+        String::new()
+    };
+    let parts = [
+        count(*records, "record", "records"),
+        count(*buckets as u64, "bucket", "buckets"),
+        count(*layers as u64, "layer", "layers"),
+    ];
+    format!(
+        "{source}: {new}{removed}\n  {location} has {} in {} and {}, {}",
+        parts[0],
+        parts[1],
+        parts[2],
+        HumanBytes(*bytes)
+    )
 }
 
 pub fn checked(path: &Path, plan: &Plan) -> String {
@@ -108,20 +151,12 @@ pub fn outcomes(counts: &Counts) -> String {
     outcomes.map(|(name, number)| format!("{} {name}", HumanCount(number))).join(", ")
 }
 
-pub fn archived(sources: &[Archived]) -> String {
-    let line = |each: &Archived| {
-        format!(
-            "{}: archived {} in {}",
-            each.source,
-            count(each.messages, "message", "messages"),
-            count(each.commits, "commit", "commits")
-        )
-    };
-    sources.iter().map(line).collect::<Vec<_>>().join("\n")
-}
-
 pub fn replayed(summary: &Summary) -> String {
+    if let Some(sent) = summary.exchanged_bytes.filter(|_| summary.tables.is_empty()) {
+        return format!("This process has done its part, and sent {}; the first one has the summary", HumanBytes(sent));
+    }
     let mut lines = vec![rate(summary), format!("  {}", outcomes(&summary.counts))];
+    lines.extend(summary.exchanged_bytes.map(|bytes| format!("  the processes exchanged {}", HumanBytes(bytes))));
     let is_findings = |name: &String| Findings::ALL.iter().any(|kind| kind.table().name == *name);
     lines.extend(
         summary

@@ -11,6 +11,8 @@ use foldline_plan::Plan;
 use foldline_stores::log::{Event, Log, LogError, PAGE_EVENTS, Snapshot, Stream};
 use foldline_stores::series::checksum;
 
+use crate::past::Past;
+
 /// Starts a snapshot's fingerprint.
 const SNAPSHOT_FORMAT: u32 = 1;
 /// Events are folded this many at a time.
@@ -24,6 +26,8 @@ pub struct State {
     pub cells: Vec<Cell>,
     /// The version of its last snapshot, or 0.
     pub(crate) saved_version: i64,
+    /// The version that it has in the archives in front of the log, where that has been looked up.
+    pub(crate) floor: i64,
     /// Why the event after `version` cannot be folded.
     pub fault: Option<String>,
 }
@@ -35,6 +39,7 @@ pub struct Aggregates {
     plan: Arc<Plan>,
     /// For the aggregates that have commands.
     folders: Vec<Option<(StreamFolder, String)>>,
+    pasts: Vec<Option<Past>>,
     arena: Arena,
 }
 
@@ -45,22 +50,30 @@ fn seal(snapshot: &Snapshot, state: &str) -> String {
 
 impl Aggregates {
     pub fn new(plan: &Arc<Plan>) -> Aggregates {
+        let has_commands = |index: usize| plan.service.commands.iter().any(|command| command.aggregate == index);
         let folder = |index: usize| {
             let fingerprint =
                 format!("{SNAPSHOT_FORMAT}:{}", plan.fingerprint.of_aggregate(&plan.aggregates[index].name));
-            let has_commands = plan.service.commands.iter().any(|command| command.aggregate == index);
-            has_commands.then(|| (StreamFolder::new(plan, index), fingerprint))
+            has_commands(index).then(|| (StreamFolder::new(plan, index), fingerprint))
         };
         Aggregates {
             plan: plan.clone(),
             folders: (0..plan.aggregates.len()).map(folder).collect(),
+            pasts: (0..plan.aggregates.len())
+                .map(|index| has_commands(index).then(|| Past::of(plan, index))?)
+                .collect(),
             arena: Arena::default(),
         }
     }
 
+    /// Fails if an aggregate has events in files that it cannot be looked up in.
+    pub fn verify_archives(&mut self) -> Result<(), LogError> {
+        self.pasts.iter_mut().flatten().try_for_each(Past::verify)
+    }
+
     pub(crate) fn initial(&self, aggregate: usize) -> State {
         let cells = self.plan.aggregates[aggregate].state.initial.clone();
-        State { version: 0, exists: false, cells, saved_version: 0, fault: None }
+        State { version: 0, exists: false, cells, saved_version: 0, floor: 0, fault: None }
     }
 
     fn fingerprint(&self, aggregate: usize) -> &str {
@@ -81,7 +94,7 @@ impl Aggregates {
             snapshot.state.split_once(' ').filter(|_| snapshot.fingerprint == self.fingerprint(aggregate))?;
         let row = Row::new(&STANDARD.decode(packed).ok().filter(|_| sum == seal(snapshot, packed))?);
         let (version, cells) = (snapshot.version, row.iter().skip(1).map(Cell::new).collect());
-        Some(State { version, exists: row.get(0).is_true(), cells, saved_version: version, fault: None })
+        Some(State { version, exists: row.get(0).is_true(), cells, saved_version: version, floor: 0, fault: None })
     }
 
     /// Folds the stream's next events. At one that is poison it gives that one's position and the reason,
@@ -140,6 +153,9 @@ impl Aggregates {
                     .into_iter()
                     .for_each(|restored| **state = restored);
             }
+        }
+        for (stream, aggregate, state) in loading.iter_mut().filter(|own| own.2.version == 0) {
+            self.pasts[*aggregate].iter_mut().try_for_each(|past| past.load(&stream.id, state))?;
         }
         while !loading.is_empty() {
             let after: Vec<_> = loading.iter().map(|own| (own.0, own.2.version)).collect();

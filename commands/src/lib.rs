@@ -13,6 +13,8 @@ mod input;
 mod kafka;
 mod logs;
 mod meters;
+mod past;
+pub mod recovery;
 pub mod relay;
 mod upkeep;
 mod writer;

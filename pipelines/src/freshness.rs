@@ -87,6 +87,8 @@ pub struct Freshness {
     /// Those that have not been reached.
     samples: Mutex<VecDeque<(i64, Reached)>>,
     current_at: AtomicI64,
+    /// Of the last sample that has been reached.
+    current_seq: AtomicI64,
 }
 
 fn watches(plan: &Plan, counted: bool, patience: &Patience) -> Result<Watches, Error> {
@@ -105,7 +107,14 @@ fn watches(plan: &Plan, counted: bool, patience: &Patience) -> Result<Watches, E
 impl Freshness {
     pub fn connect(plan: &Arc<Plan>, patience: &Patience) -> Result<Freshness, Error> {
         let (current_at, watches) = (now().into(), watches(plan, true, patience)?);
-        Ok(Freshness { plan: plan.clone(), watches, others: OnceLock::new(), samples: Mutex::default(), current_at })
+        Ok(Freshness {
+            plan: plan.clone(),
+            watches,
+            others: OnceLock::new(),
+            samples: Mutex::default(),
+            current_at,
+            current_seq: 0.into(),
+        })
     }
 
     fn ask<'a>(&self, watches: impl Iterator<Item = &'a (String, Arc<dyn Watch>)>) -> Option<Reached> {
@@ -130,7 +139,8 @@ impl Freshness {
     }
 
     pub fn note(&self, reached: &Reached) {
-        while let Some((time, _)) = self.samples.lock().pop_front_if(|sample| reached.covers(&sample.1)) {
+        while let Some((time, ends)) = self.samples.lock().pop_front_if(|sample| reached.covers(&sample.1)) {
+            self.current_seq.store(ends.seq, Ordering::Release);
             self.current_at.store(time, Ordering::Release);
         }
     }
@@ -138,6 +148,10 @@ impl Freshness {
     /// The tables hold everything that the logs had at this time.
     pub fn current_at(&self) -> i64 {
         self.current_at.load(Ordering::Acquire)
+    }
+
+    pub fn current_seq(&self) -> i64 {
+        self.current_seq.load(Ordering::Acquire)
     }
 
     /// `None` if a log does not answer.

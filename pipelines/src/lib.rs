@@ -85,6 +85,8 @@ pub enum Error {
     Elsewhere(String),
     #[error("another generation serves now")]
     Retired,
+    #[error(transparent)]
+    Log(#[from] foldline_stores::log::LogError),
     #[error("the workers failed: {0}")]
     Workers(String),
     #[error(

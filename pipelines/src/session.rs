@@ -57,7 +57,8 @@ impl Run {
         if is_shared {
             connector.defer();
         }
-        if let Some(id) = self.focus.as_ref().and_then(|(_, lens)| lens.only.as_ref()) {
+        let only = self.focus.as_ref().and_then(|(_, lens)| lens.only.as_ref());
+        if let Some(id) = only.filter(|_| source.originals().is_some() || source.has_plain_ids()) {
             connector.narrow(&String::from_utf8_lossy(id));
         }
         let ahead = connector.ahead()?;

@@ -10,8 +10,12 @@ use crate::outlets::Capture;
 use crate::role::Role;
 use crate::{Counts, Error, Means, Progress, Run};
 
-/// Gives what became of the deliveries, and a sentence for each gap and each record that cannot take its version.
-pub fn check(plan: &Plan, means: Means, report: &dyn Fn(Progress)) -> Result<(Counts, Vec<String>), Error> {
+/// Gives what became of the deliveries, and a word and a sentence for each gap and each record that cannot take its version.
+pub fn check(
+    plan: &Plan,
+    means: Means,
+    report: &dyn Fn(Progress),
+) -> Result<(Counts, Vec<(&'static str, String)>), Error> {
     let (run, capture) = (
         Run::new(plan.without_rules()?.into(), means, Role::Apart { is_guided: false }, Patience::default()),
         Capture::default(),
@@ -26,8 +30,11 @@ pub fn check(plan: &Plan, means: Means, report: &dyn Fn(Progress)) -> Result<(Co
                 .map(|(value, field)| render::text(value, field.data_type()).unwrap_or_default())
                 .collect();
             findings.push(match kind {
-                Findings::Gaps => format!("{} {} lacks version {}", texts[0], texts[1], texts[2]),
-                _ => format!("the record at {} of `{}` is rejected as {}: {}", texts[8], texts[7], texts[0], texts[1]),
+                Findings::Gaps => ("gap", format!("{} {} lacks version {}", texts[0], texts[1], texts[2])),
+                _ => (
+                    "reject",
+                    format!("the record at {} of `{}` is rejected as {}: {}", texts[8], texts[7], texts[0], texts[1]),
+                ),
             });
         }
     }

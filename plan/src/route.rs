@@ -4,8 +4,8 @@ use crate::document::Entry;
 use crate::mistake::Problem;
 
 /// The first segments of the paths that every service has.
-const RESERVED: [&str; 9] =
-    ["audit", "commands", "health", "metrics", "openapi.json", "ready", "staleness", "status", "tables"];
+const RESERVED: [&str; 10] =
+    ["audit", "commands", "health", "history", "metrics", "openapi.json", "ready", "staleness", "status", "tables"];
 const MOST_PARAMETERS: usize = 16;
 
 #[derive(Clone, Debug)]

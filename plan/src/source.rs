@@ -143,6 +143,7 @@ pub struct Source {
     pub medium: Medium,
     /// Whether its records have the form that commands write.
     pub is_log: bool,
+    pub archive: Option<log::Archiving>,
     pub first_version: i64,
     /// Whether versions are given out in the order of arrival.
     pub by_arrival: bool,
@@ -211,6 +212,7 @@ impl Source {
         Source {
             name: entry.name.into(),
             is_log: kind == Kind::Log,
+            archive: log::Archiving::of(&medium, &section),
             first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,
@@ -224,12 +226,17 @@ impl Source {
     }
 
     /// The folder that `foldline compact` works on.
-    pub fn archive(&self) -> Option<&Location> {
+    pub fn originals(&self) -> Option<&Location> {
         match &self.medium {
             Medium::Files(files) => Some(files.root().0),
             Medium::Kafka(topics) => topics.archive.as_ref(),
             Medium::Table(_) => None,
         }
+    }
+
+    /// Whether its aggregate ids are the column of that name.
+    pub fn has_plain_ids(&self) -> bool {
+        self.envelope[envelope::AGGREGATE_ID].formula.is_none()
     }
 
     /// The envelope's columns that are read.

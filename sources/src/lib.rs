@@ -126,6 +126,7 @@ pub fn connect(
     is_rebuild: bool,
     patience: &Patience,
 ) -> Result<Box<dyn Connector>, SourceError> {
+    (!is_rebuild).then(|| table::verify_unmoved(source, &from.offsets)).transpose()?;
     Ok(match &source.medium {
         Medium::Files(_) => Box::new(FilesSource::of(source, false, patience)?.expect("it has files").after(
             from,

@@ -13,16 +13,15 @@ use foldline_model::records::{Origin, Position, Positions, Records};
 use foldline_model::types::{self, BIGINT};
 use foldline_model::{Arena, Datum, Row, columns};
 use foldline_plan::log::Database;
-use foldline_plan::source::Source;
+use foldline_plan::source::{Medium, Source};
 use foldline_stores::Patience;
+use foldline_stores::log::backup::EVENTS as TOPIC;
 use foldline_stores::log::{Log, LogError, Opening, TableLog, tail};
 use foldline_stores::position::{Mark, Offsets, TopicPosition};
 use parking_lot::Mutex;
 
 use crate::{BATCH_ROWS, Chunk, Connector, Piece, SourceError, Take, Watch};
 
-/// The name of the position's one topic.
-const TOPIC: &str = "events";
 /// The envelope's names for columns of the table, each with that column's position in [`tail::COLUMNS`].
 const ALIASES: [(&str, usize); 2] = [("aggregate_id", 1), ("schema_version", 4)];
 /// Members of the metadata that are columns too.
@@ -75,8 +74,21 @@ fn verify(log: &mut TableLog, at: &TopicPosition) -> Result<(), LogError> {
         Some(time) if !log.continues(at.next[0], time)? => format!("it no longer has event {}", at.next[0]),
         _ => return Ok(()),
     };
-    let message = format!("{} is not the log that was read so far: {cause}", log.name);
-    Err(LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" })
+    Err(another_log(&log.name, &cause))
+}
+
+fn another_log(name: &str, cause: &str) -> LogError {
+    let message = format!("{name} is not the log that was read so far: {cause}");
+    LogError::Refused { message, hint: "run with --rebuild to make the tables anew from it" }
+}
+
+/// Fails if a log's position is in another topic, or another kind of log. Its tables may have events that this one lacks.
+pub(crate) fn verify_unmoved(source: &Source, from: &Offsets) -> Result<(), LogError> {
+    let topic = if let Medium::Kafka(topics) = &source.medium { &topics.names[0] } else { TOPIC };
+    match source.is_log && !from.is_empty() && !from.contains_key(topic) {
+        true => Err(another_log(&format!("the source `{}`", source.name), "that was kept elsewhere")),
+        false => Ok(()),
+    }
 }
 
 pub(crate) struct TableSource {
@@ -87,6 +99,8 @@ pub(crate) struct TableSource {
     added: Arc<[String]>,
     at: TopicPosition,
     patience: Patience,
+    /// An aggregate id, if no other's events are needed.
+    only: Option<String>,
 }
 
 impl TableSource {
@@ -127,6 +141,7 @@ impl TableSource {
             at,
             patience: patience.clone(),
             link,
+            only: None,
         })
     }
 
@@ -163,7 +178,25 @@ impl TableSource {
         Chunk { times, ..Chunk::new(std::iter::once_with(move || records(origin, &added, &rows)), size) }
     }
 
+    fn read_one(&mut self, id: &str, until: i64, take: Take) -> Result<ControlFlow<()>, SourceError> {
+        let mut numbers = self.link.ask(|log| log.numbers_of(id))?;
+        numbers.retain(|number| (self.at.next[0] + 1..=until).contains(number));
+        for numbers in numbers.chunks(BATCH_ROWS / 16) {
+            let mut rows = Vec::new();
+            self.link.ask(|log| log.pick(numbers, &mut |row| rows.push(Row::pack(row.iter().copied()))))?;
+            rows.sort_by_key(|row| row.get(0).as_exact());
+            if !rows.is_empty() && take(Piece::Chunk(self.chunk(rows))).is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        self.at.next[0] = self.at.next[0].max(until);
+        Ok(take(self.reached()))
+    }
+
     fn read_until(&mut self, until: i64, take: Take) -> Result<ControlFlow<()>, SourceError> {
+        if let Some(id) = self.only.clone() {
+            return self.read_one(&id, until, take);
+        }
         let (mut heard, mut moved, mut limit) = (0, Instant::now(), BATCH_ROWS);
         let slow = format!("reading {}", self.watch.subject);
         let mut flow = take(self.reached());
@@ -254,6 +287,10 @@ impl Connector for TableSource {
 
     fn watch(&self) -> Option<Arc<dyn Watch>> {
         Some(self.watch.clone())
+    }
+
+    fn narrow(&mut self, aggregate_id: &str) {
+        self.only = (self.link.log.is_own && !aggregate_id.contains('\0')).then(|| aggregate_id.into());
     }
 }
 

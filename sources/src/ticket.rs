@@ -35,7 +35,7 @@ impl Redeemer {
     pub fn new(source: &Source, patience: &Patience) -> Result<Redeemer, SourceError> {
         let files = crate::files::FilesSource::of(source, false, patience)?;
         let compacted =
-            source.archive().map(|archive| crate::compacted::Compacted::new(source, archive, false, patience));
+            source.originals().map(|archive| crate::compacted::Compacted::new(source, archive, false, patience));
         Ok(Redeemer { files, compacted: compacted.transpose()? })
     }
 

@@ -9,8 +9,8 @@ use super::{Planted, Settings};
 /// In events. Long enough for an order to have several more in the meantime.
 const LONGEST_DELAY: u64 = 4 * OPEN_ORDERS;
 
-pub(super) struct Broker<'a> {
-    settings: &'a Settings,
+pub(super) struct Broker {
+    settings: Settings,
     dice: Dice,
     ready: VecDeque<Event>,
     /// By when they are due, then by the number of the delivery.
@@ -18,10 +18,10 @@ pub(super) struct Broker<'a> {
     now: u64,
 }
 
-impl<'a> Broker<'a> {
-    pub fn new(settings: &'a Settings) -> Self {
+impl Broker {
+    pub fn new(settings: &Settings) -> Self {
         Broker {
-            settings,
+            settings: settings.clone(),
             dice: Dice::new(settings.seed, "broker"),
             ready: VecDeque::new(),
             delayed: BTreeMap::new(),
@@ -30,7 +30,7 @@ impl<'a> Broker<'a> {
     }
 
     pub fn publish(&mut self, mut event: Event, planted: &mut Planted) {
-        let Settings { duplicates, late, lost, forked, malformed, .. } = *self.settings;
+        let Settings { duplicates, late, lost, forked, malformed, .. } = self.settings;
         let Planted { events, deliveries, .. } = planted;
         *events += 1;
         self.now = *events;

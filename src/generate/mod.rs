@@ -8,6 +8,7 @@ mod dice;
 mod files;
 pub mod load;
 mod shop;
+pub mod stream;
 
 use std::sync::Arc;
 

@@ -2,6 +2,8 @@
 
 mod access;
 mod commands;
+mod history;
+mod lanes;
 mod openapi;
 mod projection;
 mod reads;
@@ -14,14 +16,14 @@ use std::time::Duration;
 use foldline::health::{self, Health, Status};
 use foldline::{Patience, Plan};
 use foldline_commands::relay::{KafkaPublisher, Relay};
-use foldline_commands::{Front, Logs, Meters, Ownership};
+use foldline_commands::{Aggregates, Front, Logs, Meters, Ownership};
 use foldline_pipelines::freshness::{Freshness, Reached};
-use foldline_pipelines::served::Tables;
+use foldline_plan::purpose::Purpose;
 use foldline_plan::source::Medium;
-use foldline_stores::log::{Log, LogError};
+use foldline_stores::log::{Log, LogError, RESTORING};
 
 use self::access::Access;
-use self::projection::Projection;
+use self::lanes::Lanes;
 use self::routes::Routes;
 use crate::arguments::{Role, Serving};
 use crate::{CLEAN, Outcome, http, process};
@@ -41,9 +43,9 @@ struct Service {
     plan: Arc<Plan>,
     routes: Routes,
     access: Access,
-    /// With the role `query`.
-    tables: Option<Arc<Tables>>,
-    projection: Option<Projection>,
+    lanes: Lanes,
+    /// Whether it has the role `query` or `projector`.
+    projects: bool,
     started: OnceLock<Started>,
     meters: Meters,
     patience: Patience,
@@ -51,29 +53,34 @@ struct Service {
 
 impl Service {
     fn started(&self) -> Result<&Started, Box<http::Problem>> {
-        self.started.get().ok_or_else(|| http::Problem::unavailable("starting", "the service is starting"))
+        let is_restoring = || self.patience.troubles().iter().any(|trouble| trouble.cause.starts_with(RESTORING));
+        let why = || if is_restoring() { RESTORING } else { "the service is starting" };
+        self.started.get().ok_or_else(|| http::Problem::unavailable("starting", why()))
     }
 
     /// Whether every role has started and the log takes commands. A read side that fails later does not count.
     fn is_up(&self) -> bool {
         self.started.get().is_some_and(|started| started.front.as_ref().is_none_or(Front::is_sound))
-            && self.projection.as_ref().is_none_or(Projection::has_caught_up)
+            && (!self.projects || self.lanes.current().projection.has_caught_up())
             && !self.patience.is_stopping()
     }
 
     fn status(&self) -> Status {
         let own = Health::new(&self.plan.name, self.patience.clone()).status();
-        let mut status =
-            self.projection.as_ref().and_then(Projection::status).unwrap_or(Status { ready: true, ..own.clone() });
+        let mut status = self.lanes.current().projection.status().unwrap_or(Status { ready: true, ..own.clone() });
         let new: Vec<_> =
             own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
         status.troubles.extend(new);
         Status { ready: status.ready && status.troubles.is_empty() && self.is_up(), ..status }
     }
 
+    fn has_tables(&self) -> bool {
+        self.lanes.current().tables.is_some()
+    }
+
     /// How far the tables have come: this process's own, or else those of the last checkpoint.
     fn reached(&self) -> Option<Reached> {
-        match &self.tables {
+        match &self.lanes.current().tables {
             Some(tables) => tables.read().map(|shown| shown.reached.clone()),
             None => Reached::committed(&self.plan).ok(),
         }
@@ -84,20 +91,21 @@ impl Service {
         let age = Duration::from_millis((health::now() - started.freshness.current_at()).max(0) as u64);
         // A checkpoint is up to one commit older than the tables, and is not looked at all the time.
         let unseen = self.plan.commit_interval.unwrap_or(SURVEY) + 2 * SURVEY;
-        if self.tables.is_some() { age } else { age.saturating_sub(unseen) }
+        if self.has_tables() { age } else { age.saturating_sub(unseen) }
     }
 
     fn sample(&self, freshness: &Freshness) {
         let throttles = self.plan.service.commands.iter().any(|command| command.is_low_priority);
-        let pause = if self.tables.is_some() { SAMPLE } else { SURVEY };
-        while (self.tables.is_some() || throttles) && !self.patience.is_stopping() {
+        let pause = if self.has_tables() { SAMPLE } else { SURVEY };
+        while (self.has_tables() || throttles) && !self.patience.is_stopping() {
             freshness.sample();
+            let lane = self.lanes.current();
             // Tables whose run has ended are behind their files too, which have no end to sample.
-            if self.projection.as_ref().is_none_or(Projection::is_following)
+            if (!self.projects || lane.projection.is_following())
                 && let Some(reached) = self.reached()
             {
                 freshness.note(&reached);
-                self.projection.iter().for_each(|projection| projection.watch_successor(&self.plan));
+                lane.generation.iter().for_each(|generation| lane.projection.watch_successor(generation));
             }
             self.patience.sleep(pause);
         }
@@ -127,6 +135,7 @@ impl Service {
         let open = || Logs::open(&self.plan, true).map(Arc::new);
         let logs = self.plan.service.log.map(|_| patience.retry("the log", LogError::may_pass, open)).transpose()?;
         let start = |logs: &Arc<Logs>| {
+            Aggregates::new(&self.plan).verify_archives()?;
             let writers: Vec<Box<dyn Log>> =
                 patience.retry("the log", LogError::may_pass, || logs.writers(ownership))?;
             Ok::<_, LogError>(Front::start(logs, writers, &self.meters, patience))
@@ -139,7 +148,7 @@ impl Service {
 pub fn run(serving: Serving) -> Outcome {
     let Serving { running, listen, roles, partitions, advertise, allow_unauthenticated } = serving;
     process::log_to_standard_error(running.json);
-    let plan = Arc::new(running.file.load_for(true)?);
+    let plan = Arc::new(running.file.load_as(true, Purpose::Current)?);
     let has = |role| roles.is_empty() || roles.contains(&role);
     if roles.contains(&Role::Command) && plan.service.commands.is_empty() {
         return Err(
@@ -150,15 +159,15 @@ pub fn run(serving: Serving) -> Outcome {
         return Err("the role `relay` needs an outbox\n  hint: add [outbox] with `brokers` and `topic`".into());
     }
 
-    let tables = has(Role::Query).then(|| Arc::new(Tables::new(&plan)));
+    let patience = Patience::endless();
     let service = Arc::new(Service {
         routes: Routes::new(&plan)?,
         access: Access::new(&plan, listen, allow_unauthenticated)?,
-        projection: (has(Role::Query) || has(Role::Projector)).then(Projection::default),
-        tables,
+        lanes: Lanes::new(&plan, has(Role::Query), running.machine.means(), &patience)?,
+        projects: has(Role::Query) || has(Role::Projector),
         started: OnceLock::new(),
         meters: Meters::default(),
-        patience: Patience::endless(),
+        patience,
         plan,
     });
     let (shared, patience) = (service.clone(), &service.patience);
@@ -179,17 +188,17 @@ pub fn run(serving: Serving) -> Outcome {
         logs.table().map(|log| Relay::new(log, KafkaPublisher::new(outbox), outbox, &service.meters, patience))
     });
     let relay = relay.transpose()?;
+    let ending = Patience::default();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| service.sample(&started.freshness));
         outbox.map(|(_, logs)| scope.spawn(|| service.survey_outbox(logs)));
         relay.map(|relay| scope.spawn(|| relay.run()));
-        let projecting = service.projection.as_ref().map(|projection| {
-            let work = || projection.keep(&service, running.workers.count(), has(Role::Projector), running.rebuild);
-            scope.spawn(move || work().inspect_err(|_| patience.stop()))
-        });
+        // The projection outlives the commands, so that its last commit has all of them.
+        let work = || service.lanes.keep(has(Role::Projector), running.rebuild, patience, &ending);
+        let projecting = service.projects.then(|| scope.spawn(move || work().inspect_err(|_| patience.stop())));
         while patience.sleep(Duration::from_secs(3600)) {}
         started.front.iter().for_each(Front::stop);
-        service.projection.iter().for_each(Projection::stop);
+        ending.stop();
         projecting.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).transpose()
     });
     // The last answers are still on their way out.

@@ -135,15 +135,16 @@ fn table(plan: &Plan, served: &Served, path: &str, is_own: bool) -> Value {
     operation(format!("The table {}{}", table.name, key.concat()), path, parameters.collect(), answers)
 }
 
-pub(super) fn document(plan: &Plan) -> Value {
+/// `tables` is the plan of the generation that answers reads.
+pub(super) fn document(plan: &Plan, tables: &Plan) -> Value {
     let mut paths = json!({});
     for own in &plan.service.commands {
         command_paths(plan, own).for_each(|path| paths[&path]["post"] = command(plan, own, &path));
     }
-    for served in &plan.served {
-        served.route.iter().for_each(|route| paths[&route.path]["get"] = table(plan, served, &route.path, true));
-        table_paths(&plan.outputs[served.output].table)
-            .for_each(|path| paths[&path]["get"] = table(plan, served, &path, false));
+    for served in &tables.served {
+        served.route.iter().for_each(|route| paths[&route.path]["get"] = table(tables, served, &route.path, true));
+        table_paths(&tables.outputs[served.output].table)
+            .for_each(|path| paths[&path]["get"] = table(tables, served, &path, false));
     }
     let lag = object(["write_head_seq", "projection_seq", "lag_events", "lag_ms"].map(|name| (name, kind("integer"))));
     let filters = Row::COLUMNS[Filter::COLUMNS].iter().chain(&["since", "until", "limit", "after"]);
@@ -156,6 +157,20 @@ pub(super) fn document(plan: &Plan) -> Value {
             "The audit trail",
             filters,
             answer("A page.", object([("rows", kind("array")), ("next", or_null(kind("string")))])),
+        ),
+        (
+            "/history/{aggregate}/{id}",
+            "An aggregate's events, each with the state after it",
+            super::history::PARAMETERS.map(|(name, text)| parameter("query", name, text)).into(),
+            answer(
+                "A page.",
+                object([
+                    ("events", kind("array")),
+                    ("next", or_null(kind("integer"))),
+                    ("gap", or_null(kind("object"))),
+                    ("rejects", kind("array")),
+                ]),
+            ),
         ),
         ("/health", "Whether it has started and can write its log", Vec::new(), plain()),
         ("/ready", "Whether it has caught up and nothing is failing", Vec::new(), plain()),

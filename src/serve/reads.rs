@@ -10,13 +10,14 @@ use foldline_model::convert::Convert;
 use foldline_model::row::Unpack;
 use foldline_model::types::TEXT;
 use foldline_model::{Arena, Cell, Datum, render};
-use foldline_pipelines::freshness::Reached;
+use foldline_pipelines::freshness::{Freshness, Reached};
 use foldline_pipelines::served::{self, Shown};
 use foldline_plan::sink::Findings;
 use hyper::{StatusCode, header};
 use tokio::time::Instant;
 
 use super::Service;
+use super::lanes::Lane;
 use super::routes::{PAGE_ROWS, blocking, log_failed, misdirected, number, parameters};
 use super::rows::{AsOf, Cursor, Shape};
 use crate::http::{self, Problem, Reply, Response};
@@ -24,13 +25,16 @@ use crate::http::{self, Problem, Reply, Response};
 /// A view with more errors than this counts as having one for each row that it lacks.
 const SEARCHED_ERRORS: usize = 10_000;
 const LONGEST_WAIT_MILLISECONDS: i64 = 2000;
-pub(super) const PARAMETERS: [(&str, &str); 6] = [
+pub(super) const GENERATION: (&str, &str) =
+    ("generation", "Answer from this generation instead of the one that serves.");
+pub(super) const PARAMETERS: [(&str, &str); 7] = [
     ("min_position", "Wait for the command whose receipt had this position, or for an earlier answer's as_of_seq."),
     ("min_version", "Wait until the aggregate's row has this version."),
     ("wait_ms", "Wait for at most this long. The default and the limit are 2000."),
     ("fallback", "With `log`, an aggregate's row that the tables cannot give comes from the log."),
     ("limit", "Rows in a page. The default is 100, and the limit 1000."),
     ("after", "The `next` of the page before."),
+    GENERATION,
 ];
 
 enum Least {
@@ -40,6 +44,7 @@ enum Least {
 
 pub(super) struct Read<'a> {
     service: &'a Arc<Service>,
+    lane: &'a Lane,
     shape: Shape<'a>,
     key: Vec<Cell>,
     /// The key as the tables have it.
@@ -56,13 +61,14 @@ pub(super) struct Read<'a> {
 impl<'a> Read<'a> {
     pub fn new(
         service: &'a Arc<Service>,
+        lane: &'a Lane,
         served: usize,
         is_own: bool,
         path: &[Cow<str>],
         query: Option<&str>,
     ) -> Result<Read<'a>, Box<Problem>> {
-        let served = &service.plan.served[served];
-        let (table, arena) = (&service.plan.outputs[served.output].table, Arena::default());
+        let served = &lane.plan.served[served];
+        let (table, arena) = (&lane.plan.outputs[served.output].table, Arena::default());
         let value = |(text, &column): (&Cow<str>, &usize)| {
             let field = &table.fields[column];
             match Convert::between(&TEXT, field.data_type())
@@ -75,6 +81,7 @@ impl<'a> Read<'a> {
         let key: Vec<_> = path.iter().zip(&table.key).map(value).collect::<Result<_, _>>()?;
         let mut read = Read {
             service,
+            lane,
             shape: Shape { table, served, is_own },
             prefix: served::key(key.iter().map(Cell::get)),
             is_one: table.names_one_row(key.len()) && (is_own || !key.is_empty()),
@@ -102,6 +109,7 @@ impl<'a> Read<'a> {
             "fallback" if value != "log" => return Err(wrong("must be `log`")),
             "fallback" if self.in_log().is_some() => self.falls_back = true,
             "fallback" => return Err(wrong("is for one row of an aggregate that has commands")),
+            "generation" => {}
             "wait_ms" => self.wait = Duration::from_millis(number(name, value, 0..=LONGEST_WAIT_MILLISECONDS)? as u64),
             "limit" => self.page.1 = number(name, value, 1..=PAGE_ROWS[1] as i64)? as usize,
             "after" => self.page.0 = Cursor::parse(value).ok_or_else(|| wrong("must be the `next` of a page"))?,
@@ -117,7 +125,7 @@ impl<'a> Read<'a> {
 
     /// The aggregate and its id, if the log can give this row.
     fn in_log(&self) -> Option<(usize, String)> {
-        let commands = &self.service.plan.service.commands;
+        let commands = &self.lane.plan.service.commands;
         let aggregate =
             self.shape.served.aggregate.filter(|own| commands.iter().any(|command| command.aggregate == *own))?;
         let id = String::from_utf8_lossy(self.key.first()?.get().as_bytes()?);
@@ -226,13 +234,13 @@ impl<'a> Read<'a> {
 
     /// `None` if not even the log has what it waits for, or if it has a row that is not wanted from there.
     async fn try_log(&self, (aggregate, id): (usize, String)) -> Result<Option<Response>, Box<Problem>> {
+        let plan = self.lane.plan.clone();
         let (state, id, ends, time) = blocking(self.service, move |service| {
             let (started, time) = (service.started()?, health::now());
             let logs = started.logs.as_ref().ok_or_else(|| misdirected("query"))?;
             let ends =
                 started.freshness.ends().ok_or_else(|| Problem::unavailable("failed", "the log does not answer"))?;
-            let state =
-                logs.with(logs.partition_of(&id), |log| Aggregates::new(&service.plan).load(log, aggregate, &id));
+            let state = logs.with(logs.partition_of(&id), |log| Aggregates::new(&plan).load(log, aggregate, &id));
             Ok((state.map_err(|error| log_failed(&error))?, id, ends, time))
         })
         .await?;
@@ -253,13 +261,19 @@ impl<'a> Read<'a> {
         (is_answer && self.is_reached(&ends)?).then(|| self.one(state.exists.then_some(&row[..]), &as_of)).transpose()
     }
 
+    /// The samples follow the generation that serves. Another is as current only where it has come as far.
+    fn current_at(&self, freshness: &Freshness) -> i64 {
+        let time = freshness.current_at();
+        if self.lane.seq() >= Some(freshness.current_seq()) || self.lane.tables.is_none() { time } else { 0 }
+    }
+
     pub async fn answer(self) -> Reply {
         let (freshness, mut deadline) = (&self.service.started()?.freshness, None);
         let look = |tables: &served::Tables| {
-            let time = freshness.current_at();
+            let time = self.current_at(freshness);
             tables.read().map_or(Ok(None), |shown| self.try_tables(&shown, time))
         };
-        match &self.service.tables {
+        match &self.lane.tables {
             Some(tables) => loop {
                 let changed = tables.changed.notified();
                 if let Some(response) = look(tables)? {
@@ -275,17 +289,17 @@ impl<'a> Read<'a> {
             None if self.falls_back && self.shape.served.refuses_on_breaks_of.is_empty() => {}
             None => return Err(misdirected("query")),
         }
-        let time = freshness.current_at();
+        let time = self.current_at(freshness);
         let judge = |shown: &Shown| {
             let as_of = self.as_of(shown, time);
             self.verify_unbroken(shown, &as_of).map(|()| as_of)
         };
         let as_of =
-            self.service.tables.as_ref().and_then(|tables| tables.read().map(|shown| judge(&shown))).transpose()?;
+            self.lane.tables.as_ref().and_then(|tables| tables.read().map(|shown| judge(&shown))).transpose()?;
         // The version that is waited for may be one that has deleted the row.
         let may_be_deleted = |(aggregate, _): &(usize, String)| {
             self.min_version > 0
-                && self.service.plan.aggregates[*aggregate].events.iter().any(|event| event.rule.delete.is_some())
+                && self.lane.plan.aggregates[*aggregate].events.iter().any(|event| event.rule.delete.is_some())
         };
         if let Some(place) = self.in_log().filter(|place| self.falls_back || may_be_deleted(place))
             && (as_of.is_some() || self.shape.served.refuses_on_breaks_of.is_empty())

@@ -7,12 +7,13 @@ use foldline::Plan;
 use foldline_plan::command::{Command, Creates};
 use foldline_plan::service::Scope;
 use foldline_stores::log::LogError;
+use hyper::header::HeaderName;
 use hyper::{Method, StatusCode, header};
 use matchit::Router;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::reads::Read;
-use super::{Service, commands, openapi};
+use super::reads::{GENERATION, Read};
+use super::{Service, commands, history, openapi};
 use crate::http::{self, Problem, Reply, Request};
 use crate::monitor;
 
@@ -30,6 +31,7 @@ enum Target {
     OpenApi,
     Staleness,
     Audit,
+    History,
     Command(usize),
     /// A position among the served tables, and whether this is the route that the pipeline file gives it.
     Table(usize, bool),
@@ -74,6 +76,7 @@ impl Routes {
             ("/openapi.json", Target::OpenApi),
             ("/staleness", Target::Staleness),
             ("/audit", Target::Audit),
+            ("/history/{aggregate}/{id}", Target::History),
         ] {
             get.insert(path, target)?;
         }
@@ -172,7 +175,9 @@ fn audit(service: &Service, query: &str) -> Reply {
 
 pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
     let (head, body) = request.into_parts();
-    let found = service.routes.find(&head.method, head.uri.path());
+    let (mut lane, is_post) = (service.lanes.current(), head.method == Method::POST);
+    // Commands keep to the rules that the process was started with.
+    let mut found = (if is_post { &service.routes } else { &lane.routes }).find(&head.method, head.uri.path());
     match found {
         Ok((Target::Health, _)) if service.is_up() => return Ok(http::json(StatusCode::OK, r#"{"status":"ready"}"#)),
         Ok((Target::Health, _)) => {
@@ -181,7 +186,17 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
         Ok((Target::Ready, _)) => return Ok(monitor::ready(&service.status())),
         _ => {}
     }
-    let (caller, (target, parameters)) = (service.access.caller(&head.method, &head.headers)?, found?);
+    let caller = service.access.caller(&head.method, &head.headers)?;
+    if let Some((_, name)) = parameters(head.uri.query()).find(|own| own.0 == GENERATION.0).filter(|_| !is_post) {
+        caller.needs(Scope::Read)?;
+        lane.tables.as_ref().ok_or_else(|| misdirected("query"))?;
+        lane = match (service.lanes.loaded(&name), name.to_string()) {
+            (Some(loaded), _) => loaded,
+            (None, name) => blocking(&service, move |service| service.lanes.named(&name)).await?,
+        };
+        found = lane.routes.find(&head.method, head.uri.path());
+    }
+    let (target, parameters) = found?;
     match target {
         Target::Command(command) => {
             return commands::handle(&service, command, parameters.first(), caller, &head, body).await;
@@ -189,19 +204,25 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
         Target::OpenApi => {}
         // Findings quote records.
         Target::Table(served, _) if served < foldline_plan::sink::Findings::ALL.len() => caller.needs(Scope::Admin)?,
-        Target::Audit => caller.needs(Scope::Admin)?,
+        Target::Audit | Target::History => caller.needs(Scope::Admin)?,
         _ => caller.needs(Scope::Read)?,
     }
+    let named = |response| {
+        lane.generation.iter().fold(response, |response, own| {
+            http::with_header(response, HeaderName::from_static("foldline-generation"), &own.name)
+        })
+    };
     match target {
         Target::Table(served, is_own) => {
-            Read::new(&service, served, is_own, &parameters, head.uri.query())?.answer().await
+            Read::new(&service, &lane, served, is_own, &parameters, head.uri.query())?.answer().await.map(named)
         }
+        Target::History => history::answer(&service, lane.clone(), &parameters, head.uri.query()).await.map(named),
         Target::Staleness => blocking(&service, staleness).await,
         Target::Audit => {
             let query = head.uri.query().unwrap_or_default().to_string();
             blocking(&service, move |service| audit(service, &query)).await
         }
-        Target::OpenApi => Ok(http::json(StatusCode::OK, openapi::document(&service.plan).to_string())),
+        Target::OpenApi => Ok(http::json(StatusCode::OK, openapi::document(&service.plan, &lane.plan).to_string())),
         Target::Metrics => Ok(monitor::metrics(service.status(), Some(&service.meters))),
         _ => Ok(monitor::status(&service.status())),
     }

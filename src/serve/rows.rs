@@ -12,7 +12,7 @@ use foldline_plan::table::Table;
 use foldline_stores::log::as_time;
 
 /// A page ends early once it is this large.
-const PAGE_BYTES: usize = 4 << 20;
+pub(super) const PAGE_BYTES: usize = 4 << 20;
 
 /// What an answer is as of.
 pub(super) struct AsOf {

@@ -58,6 +58,7 @@ fn change(id: &str, expected_version: i64, events: usize) -> Change {
     Change {
         stream: stream(id),
         expected_version,
+        floor: 0,
         events: (expected_version + 1..=version).map(event).collect(),
         audit: vec![row("accepted", id, log::now())],
         snapshot: Some(Snapshot { stream: stream(id), version, fingerprint, state: "state".into() }),

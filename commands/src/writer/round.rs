@@ -125,14 +125,16 @@ impl Writer {
             turn.answers.push(answer);
         }
         let (state, every) = (turn.after.as_ref().unwrap_or(&turn.before.state), self.plan.service.snapshot_every);
-        let snapshot = (every > 0 && state.version - state.saved_version >= every).then(|| {
-            let state = turn.after.get_or_insert_with(|| turn.before.state.clone());
-            state.saved_version = state.version;
-            self.aggregates.snapshot(&turn.stream, turn.aggregate, state)
-        });
+        let snapshot =
+            (every > 0 && state.version > state.floor && state.version - state.saved_version >= every).then(|| {
+                let state = turn.after.get_or_insert_with(|| turn.before.state.clone());
+                state.saved_version = state.version;
+                self.aggregates.snapshot(&turn.stream, turn.aggregate, state)
+            });
         Change {
             stream: turn.stream.clone(),
             expected_version: turn.before.state.version,
+            floor: turn.before.state.floor,
             events,
             audit,
             snapshot,

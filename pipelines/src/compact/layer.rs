@@ -167,7 +167,7 @@ impl Maker<'_> {
         let (source, totals) = (&self.plan.sources[self.source], Totals::default());
         let read = |send: &dyn Fn(Chunk) -> ControlFlow<()>| {
             let take: Take = &mut |piece| if let Piece::Chunk(chunk) = piece { send(chunk) } else { Continue(()) };
-            Ok(Compacted::read_layer(source, source.archive().expect("it has layers"), layer.clone(), take)
+            Ok(Compacted::read_layer(source, source.originals().expect("it has layers"), layer.clone(), take)
                 .map(drop)?)
         };
         self.share_out(read, |chunks| {

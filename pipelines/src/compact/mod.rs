@@ -198,7 +198,7 @@ fn compact_source(
     report: &dyn Fn(Progress),
 ) -> Result<Option<Compaction>, Error> {
     let (source, patience, budget) = (&plan.sources[index], Patience::default(), means.budget(plan)?);
-    let Some(location) = source.archive() else { return Ok(None) };
+    let Some(location) = source.originals() else { return Ok(None) };
     let (manifests, archive) = (compacted::manifests(location, &patience)?, Store::open(location, &patience)?);
     let mut files = FilesSource::of(source, true, &patience)?;
     let is_file = files.as_mut().map(|files| files.list().map(|_| files.is_one_file())).transpose()? == Some(true);
@@ -268,7 +268,7 @@ pub fn compact(
     let hint = "a source of files has one, and so has a topic with an `archive`";
     if let Some(name) = chosen
         .iter()
-        .find(|name| !plan.sources.iter().any(|source| source.name == **name && source.archive().is_some()))
+        .find(|name| !plan.sources.iter().any(|source| source.name == **name && source.originals().is_some()))
     {
         return Err(Error::refused(format!("there is no source `{name}` with an archive"), hint));
     }
@@ -283,7 +283,7 @@ pub fn compact(
 /// Checks every file of a source's compacted archive. Gives how many there are, and a sentence for each fault.
 pub fn verify(plan: &Arc<Plan>, index: usize, means: &Means) -> Result<(u64, Vec<String>), Error> {
     let is_folder = |location: &&foldline_plan::files::Location| !matches!(location, foldline_plan::files::Location::Local(path) if path.is_file());
-    let Some(location) = plan.sources[index].archive().filter(is_folder) else { return Ok((0, Vec::new())) };
+    let Some(location) = plan.sources[index].originals().filter(is_folder) else { return Ok((0, Vec::new())) };
     let (manifests, budget, mut faults) =
         (compacted::manifests(location, &Patience::default())?, means.budget(plan)?, Vec::new());
     let maker = Maker { plan, source: index, manifests: &manifests, budget: &budget, threads: means.workers };

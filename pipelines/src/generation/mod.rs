@@ -138,7 +138,7 @@ impl Generations {
     }
 
     /// The one that serves, with these rules whatever its own are.
-    pub(crate) fn serving_as(&self, plan: &Arc<Plan>) -> Result<Generation, Error> {
+    pub fn serving_as(&self, plan: &Arc<Plan>) -> Result<Generation, Error> {
         let switch = block_on(switches(&self.root).latest())?;
         let name = name_after(switch.as_ref());
         Ok(Generation { folder: self.root.of(&name)?, name, plan: plan.clone(), switch, all: self.clone() })

@@ -160,12 +160,16 @@ impl FilesSource {
         self.listed.values().any(|(_, file)| file.path.is_empty())
     }
 
-    /// The compacted archive, if it has all of the files.
-    pub fn into_compacted(mut self) -> Result<Compacted, SourceError> {
-        let (files, compacted) = (self.list()?, self.compacted.take().expect("it is a source's"));
+    pub fn compacted(&mut self) -> &mut Compacted {
+        self.compacted.as_mut().expect("it is a source's")
+    }
+
+    /// Fails unless the compacted archive has just the source's files.
+    pub fn verify_compacted(&mut self) -> Result<(), SourceError> {
+        let (files, compacted) = (self.list_some()?, self.compacted.as_ref().expect("it is a source's"));
         let is_all = compacted.layers().map(|layer| layer.files.len()).sum::<usize>() == files.len();
         match files.iter().find(|file| !self.cover.has(file)) {
-            None if is_all => Ok(compacted),
+            None if is_all => Ok(()),
             None => {
                 Err(compacted
                     .refusal("it has files that the source's url leaves out", "let the url name the whole folder"))

@@ -108,7 +108,7 @@ impl KafkaSource {
         is_rebuild: bool,
     ) -> Result<KafkaSource, SourceError> {
         let (needs, compacted) =
-            (&source.needs, source.archive().map(|archive| Compacted::new(source, archive, false, &self.patience)));
+            (&source.needs, source.originals().map(|archive| Compacted::new(source, archive, false, &self.patience)));
         self.compacted = compacted.transpose()?;
         self.compacted.iter_mut().for_each(|compacted| compacted.from.clone_from(&from.bucket));
         let expander = Expander::new(needs);

@@ -7,6 +7,7 @@ mod client;
 mod settings;
 
 use std::cell::RefCell;
+use std::io::Read;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -58,6 +59,8 @@ struct Load {
     /// The path of each slot's last order, and then of the hot one.
     paths: RefCell<Vec<String>>,
     report: RefCell<Report>,
+    /// The ids that are left, from the last, and the dice that decide when one is taken.
+    old_orders: RefCell<(Vec<String>, Dice)>,
 }
 
 impl Load {
@@ -174,6 +177,23 @@ impl Load {
         report.read_ms.add(due.elapsed());
     }
 
+    fn next_old_order(&self, step: &Step) -> Option<String> {
+        let (ids, dice) = &mut *self.old_orders.borrow_mut();
+        ids.pop_if(|_| !step.is_read && dice.chance(self.settings.old_share))
+    }
+
+    async fn cancel_old(&self, client: &mut Client, step: &Step, id: &str, due: Instant) {
+        tokio::time::sleep_until(due).await;
+        let answer = client
+            .send(self.host(step), &format!("/orders/{}/cancel", utf8_percent_encode(id, NON_ALPHANUMERIC)), Some("{}"))
+            .await;
+        let [is_answered, is_accepted] = [answer.is_ok(), self.judge(answer, false).is_ok()].map(u64::from);
+        let report = &mut *self.report.borrow_mut();
+        (report.commands, report.accepted, report.old_accepted) =
+            (report.commands + is_answered, report.accepted + is_accepted, report.old_accepted + is_accepted);
+        report.command_ms.add(due.elapsed());
+    }
+
     /// One connection's share of the requests.
     async fn work(&self, client: &mut Client, start: Instant) {
         let Settings { rate, seconds, commands, .. } = self.settings;
@@ -190,6 +210,10 @@ impl Load {
             };
             if commands.map_or(due >= start + Duration::from_secs(seconds.into()), |commands| step.number >= commands) {
                 return;
+            }
+            if let Some(id) = self.next_old_order(&step) {
+                self.cancel_old(client, &step, &id, due).await;
+                continue;
             }
             let known = step.is_read.then(|| self.paths.borrow()[step.slot.unwrap_or(self.orders.len())].clone());
             let known = known.filter(|path| !path.is_empty());
@@ -264,7 +288,16 @@ async fn drive(load: Rc<Load>, token: Option<&str>) -> Result<(), String> {
 /// Fails if the service does not take the commands that come before the clock starts.
 pub fn run(settings: Settings, token: Option<&str>) -> Result<Report, String> {
     let orders = settings.orders as usize;
+    let mut ids = String::new();
+    if let Some(path) = &settings.old_orders {
+        let read = std::fs::File::open(path).and_then(|file| {
+            encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(file).read_to_string(&mut ids)
+        });
+        read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    }
+    let ids = ids.lines().rev().map(str::trim).filter(|id| !id.is_empty()).map(String::from).collect();
     let load = Rc::new(Load {
+        old_orders: RefCell::new((ids, Dice::new(settings.seed, "old orders"))),
         dice: RefCell::new((Dice::new(settings.seed, "load"), 0)),
         orders: (0..orders).map(|_| Mutex::default()).collect(),
         paths: RefCell::new(vec![String::new(); orders + 1]),

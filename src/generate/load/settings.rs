@@ -45,6 +45,12 @@ pub struct Settings {
     /// That order [default: a new one]
     #[arg(long, value_name = "ID")]
     pub hot_order: Option<String>,
+    /// A file with the ids of orders that exist already, one on each line
+    #[arg(long, value_name = "FILE")]
+    pub old_orders: Option<std::path::PathBuf>,
+    /// The share of commands that cancel the next of those, for as long as there is one
+    #[arg(long, default_value_t = 0.5, value_parser = rate, value_name = "SHARE", requires = "old_orders")]
+    pub old_share: f64,
     /// The share of commands that expect an outdated version
     #[arg(long, default_value_t = 0.01, value_parser = rate, value_name = "SHARE")]
     pub stale_share: f64,
@@ -111,6 +117,8 @@ pub struct Report {
     pub commands_per_second: f64,
     /// With those before and after the clock.
     pub accepted: u64,
+    /// Those of them that cancelled an old order.
+    pub old_accepted: u64,
     /// 409s that were asked for, and others.
     pub stale: u64,
     pub conflicts: u64,

@@ -24,11 +24,12 @@ pub const COLUMNS: [&str; 10] = [
 
 macro_rules! query {
     ($last:literal) => {
+        query!($last, "global_seq > CAST($1 AS BIGINT) AND global_seq <= CAST($2 AS BIGINT) ORDER BY global_seq LIMIT $3")
+    };
+    ($last:literal, $rest:literal) => {
         concat!(
             "SELECT global_seq, CAST(stream_id AS TEXT), version, CAST(event_type AS TEXT), CAST(event_schema AS TEXT), ",
-            "payload, metadata, occurred_at, ",
-            $last,
-            " FROM {events} WHERE global_seq > CAST($1 AS BIGINT) AND global_seq <= CAST($2 AS BIGINT) ORDER BY global_seq LIMIT $3"
+            "payload, metadata, occurred_at, ", $last, " FROM {events} WHERE ", $rest
         )
     };
 }
@@ -72,6 +73,25 @@ impl TableLog {
     /// For a place up to which the log has been read before.
     pub fn note_settled(&mut self, seq: i64) {
         self.settled = self.settled.max(seq);
+    }
+
+    /// The numbers of the events of all streams with this id, in order. Only a log of Foldline's own has an index for it.
+    pub fn numbers_of(&mut self, stream_id: &str) -> Result<Vec<i64>, LogError> {
+        let mut numbers = Vec::new();
+        self.sql.run(
+            "SELECT global_seq FROM {events} WHERE stream_id = $1",
+            &[Datum::text(stream_id)],
+            &mut |row| numbers.push(number(row[0])),
+        )?;
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    /// Gives `take` the events with these numbers.
+    pub fn pick(&mut self, numbers: &[i64], take: &mut dyn FnMut(&[Datum])) -> Result<(), LogError> {
+        let numbers: Vec<_> = numbers.iter().copied().map(Datum::Int).collect();
+        self.sql
+            .run_each(query!("event_id, stream_type", "global_seq = $1 LIMIT 1"), 1, &numbers, &mut |_, row| take(row))
     }
 
     /// Gives `take` up to `limit` events after the number `after`, and none past `until`.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use foldline::{Counts, Plan};
 use foldline_model::Row;
+use foldline_model::budget::Budget;
 use foldline_model::records::{Origin, Positions, Records};
-use foldline_pipelines::engine::{self, Collector};
+use foldline_pipelines::engine::{self, Collector, Setup};
 use foldline_pipelines::feed::Target;
 use foldline_pipelines::{Update, passes};
 use foldline_sources::Chunk;
@@ -101,6 +102,14 @@ fn records(rows: &[Record], first: &mut u64) -> Records {
 pub fn run(plan: &Arc<Plan>, ticks: &[Vec<Record>], random: &mut StdRng) -> History {
     let (target, mut position) = (Target::Events(passes(plan).remove(0)), 1);
     let (workers, largest) = (random.random_range(1..=4), 1 << random.random_range(0..8));
+    // A third of the runs have so little memory that aggregates keep going to disk.
+    let bytes = [usize::MAX, usize::MAX, 1 << random.random_range(8..19)][random.random_range(0..3)];
+    let setup = Setup::new(
+        plan,
+        workers,
+        false,
+        Budget::new(bytes, workers, foldline_stores::scratch::disk(std::env::temp_dir())),
+    );
     let supply = |feed: &foldline_pipelines::feed::Feed| {
         for tick in ticks {
             for chunk in tick.chunks(random.random_range(1..=4 * largest)) {
@@ -114,7 +123,7 @@ pub fn run(plan: &Arc<Plan>, ticks: &[Vec<Record>], random: &mut StdRng) -> Hist
         }
         Ok(())
     };
-    let (collectors, counts) = engine::run(plan, workers, false, |_, _| Changes::default(), supply).unwrap();
+    let (collectors, counts) = engine::run(plan, setup, |_, _| Changes::default(), supply).unwrap();
     History { plan: plan.clone(), changes: collectors.into_iter().flat_map(|changes| changes.0).collect(), counts }
 }
 
