@@ -123,7 +123,15 @@ impl Shipper {
     pub fn wrap(&self, (chunk, tick): (u64, Tick), cargoes: Vec<Cargo>, rows: usize) -> Vec<Parcel> {
         self.outstanding.rows.fetch_add(rows, Ordering::AcqRel);
         let receipt = Arc::new(Receipt(self.outstanding.clone(), rows));
-        let parcel = |(worker, cargo)| Parcel { worker, chunk, tick, cargo, receipt: Some(receipt.clone()) };
+        let local = self.feed.setup.local();
+        // Timely may keep what it has sent to another process until it sends more, so nothing may wait for its drop.
+        let parcel = |(worker, mut cargo)| {
+            let is_local = local.contains(&worker);
+            if let (Cargo::Order(order), false) = (&mut cargo, is_local) {
+                order.reply = None;
+            }
+            Parcel { worker, chunk, tick, cargo, receipt: is_local.then(|| receipt.clone() as _) }
+        };
         cargoes.into_iter().enumerate().map(parcel).collect()
     }
 

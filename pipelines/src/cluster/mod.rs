@@ -26,7 +26,7 @@ use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 
 pub(crate) use self::follower::follow;
 pub(crate) use self::muster::digest;
-use self::wire::{Link, Message};
+use self::wire::{Frames, Link, Message};
 use crate::Error;
 
 /// A peer that has failed says why, which may arrive after its other connection has closed.
@@ -117,7 +117,7 @@ impl Team {
     pub fn allocators(self: &Arc<Team>) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>), String> {
         let hooks = timely::communication::Hooks::default();
         let link = |(peer, stream): (usize, Option<TcpStream>)| {
-            Some(Link { stream: stream?, peer, team: self.clone(), zeros: 0 })
+            Some(Link { stream: stream?, peer, team: self.clone(), frames: Frames::default() })
         };
         let links = std::mem::take(&mut *self.links.lock()).into_iter().enumerate().map(link).collect();
         let inner = ProcessBuilder::new_typed_vector(self.workers, hooks.refill.clone(), hooks.spill.clone());

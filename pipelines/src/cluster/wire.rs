@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -17,8 +18,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const GREETING_BYTES: usize = 4096;
 const MESSAGE_BYTES: u64 = 64 << 20;
-/// Timely ends a stream with a header of this many zeros.
-const FAREWELL_BYTES: usize = 48;
+/// Each of timely's messages starts with a header, of which these bytes are the length of the rest.
+const HEADER_BYTES: usize = 48;
+const LENGTH: Range<usize> = 32..40;
 
 /// What all processes must agree on.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -114,8 +116,35 @@ pub(super) struct Link {
     pub stream: TcpStream,
     pub peer: usize,
     pub team: Arc<Team>,
-    /// How many of the last bytes read were zeros.
-    pub zeros: usize,
+    pub frames: Frames,
+}
+
+/// Follows timely's messages, to tell a stream that has ended from one that was cut off.
+#[derive(Default)]
+pub(super) struct Frames {
+    header: Vec<u8>,
+    /// What has yet to come of the present message's body.
+    left: usize,
+    /// Whether the empty message has come with which timely ends a stream.
+    has_ended: bool,
+}
+
+impl Frames {
+    fn pass(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let wanted = if self.left > 0 { self.left } else { HEADER_BYTES - self.header.len() };
+            let own = bytes.split_off(..wanted.min(bytes.len())).expect("it is no longer than they are");
+            match self.left {
+                0 => self.header.extend(own),
+                _ => self.left -= own.len(),
+            }
+            if self.header.len() == HEADER_BYTES {
+                self.left = self.header[LENGTH].iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+                self.has_ended = self.left == 0;
+                self.header.clear();
+            }
+        }
+    }
 }
 
 impl Link {
@@ -132,16 +161,15 @@ impl Link {
 
 impl Read for Link {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.insist(|mut stream| stream.read(buffer));
-        let zeros = buffer[..count].iter().rev().take(FAREWELL_BYTES).take_while(|byte| **byte == 0).count();
-        self.zeros = zeros + if zeros == count { self.zeros } else { 0 };
-        if count == 0 {
-            if self.zeros < FAREWELL_BYTES {
-                self.team.lose(self.peer, &"it has closed the connection");
-            }
-            // A peer that died after other zeros leaves this dataflow unfinished.
-            self.team.has_finished.wait();
+        // Timely holds the last messages back until this read returns.
+        if self.frames.has_ended {
+            return Ok(0);
         }
+        let count = self.insist(|mut stream| stream.read(buffer));
+        if count == 0 {
+            self.team.lose(self.peer, &"it has closed the connection");
+        }
+        self.frames.pass(&buffer[..count]);
         Ok(count)
     }
 }
@@ -160,7 +188,12 @@ impl Write for Link {
 
 impl timely::communication::allocator::zero_copy::stream::Stream for Link {
     fn try_clone(&self) -> io::Result<Link> {
-        Ok(Link { stream: self.stream.try_clone()?, peer: self.peer, team: self.team.clone(), zeros: 0 })
+        Ok(Link {
+            stream: self.stream.try_clone()?,
+            peer: self.peer,
+            team: self.team.clone(),
+            frames: Frames::default(),
+        })
     }
 
     fn set_nonblocking(&self, _: bool) -> io::Result<()> {
