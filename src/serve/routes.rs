@@ -186,7 +186,7 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
         Ok((Target::Ready, _)) => return Ok(monitor::ready(&service.status())),
         _ => {}
     }
-    let caller = service.access.caller(&head.method, &head.headers)?;
+    let (caller, mut is_named) = (service.access.caller(&head.method, &head.headers)?, false);
     if let Some((_, name)) = parameters(head.uri.query()).find(|own| own.0 == GENERATION.0).filter(|_| !is_post) {
         caller.needs(Scope::Read)?;
         lane.tables.as_ref().ok_or_else(|| misdirected("query"))?;
@@ -194,7 +194,7 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
             (Some(loaded), _) => loaded,
             (None, name) => blocking(&service, move |service| service.lanes.named(&name)).await?,
         };
-        found = lane.routes.find(&head.method, head.uri.path());
+        (found, is_named) = (lane.routes.find(&head.method, head.uri.path()), true);
     }
     let (target, parameters) = found?;
     match target {
@@ -214,7 +214,12 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
     };
     match target {
         Target::Table(served, is_own) => {
-            Read::new(&service, &lane, served, is_own, &parameters, head.uri.query())?.answer().await.map(named)
+            let answer = Read::new(&service, &lane, served, is_own, &parameters, head.uri.query())?.answer().await;
+            // After a switch the old generation may be ahead of the new one, and the caller's next read would go back.
+            if !is_named && lane.generation.is_some() && !Arc::ptr_eq(&lane, &service.lanes.current()) {
+                return Box::pin(handle(service.clone(), Request::from_parts(head.clone(), body))).await;
+            }
+            answer.map(named)
         }
         Target::History => history::answer(&service, lane.clone(), &parameters, head.uri.query()).await.map(named),
         Target::Staleness => blocking(&service, staleness).await,
