@@ -1,9 +1,11 @@
 //! What a long-running process needs: logs, and a way to be stopped.
 
 use std::os::unix::process::CommandExt;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use foldline::Patience;
+use foldline::health::Health;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -11,6 +13,9 @@ use tracing_subscriber::prelude::*;
 
 /// For how long a run that has been told to stop waits for something that is failing.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
+
+/// Of the run that [`give_up`] may start again.
+pub static RUN: OnceLock<Arc<Health>> = OnceLock::new();
 
 /// Only Foldline's own events are logged. Those of libraries can quote a request, credentials and all.
 pub fn log_to_standard_error(as_json: bool) {
@@ -49,7 +54,10 @@ pub fn end(status: u8) -> ! {
 pub fn give_up(error: &foldline::Error) -> ! {
     if let (foldline::Error::PeerLost(cause), Ok(program)) = (error, std::env::current_exe()) {
         tracing::warn!(cause, "starting again, to resume from the last commit");
-        drop(std::process::Command::new(program).args(std::env::args_os().skip(1)).exec());
+        // A second --rebuild would set aside what the first has committed.
+        let has_committed = RUN.get().is_some_and(|health| health.status().committed_at.is_some());
+        let words = std::env::args_os().skip(1).filter(|word| !has_committed || word != "--rebuild");
+        drop(std::process::Command::new(program).args(words).exec());
     }
     crate::report::note(format!("error: {error}"));
     end(crate::FAILED)
