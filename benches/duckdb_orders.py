@@ -42,20 +42,22 @@ TABLES = {
 }
 
 
-def main() -> None:
+def main(ways: dict[str, str]) -> None:
+    """Each of `ways` makes the table `events`."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archive", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--way", choices=ways, default=next(iter(ways)))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     with duckdb.connect() as database:
         database.execute(f"SET threads = {arguments.threads}; SET preserve_insertion_order = false")
         database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        database.execute(EVENTS, [f"{arguments.archive}/*.parquet"])
+        database.execute(ways[arguments.way], [f"{arguments.archive}/*.parquet"])
         for name, query in TABLES.items():
             database.sql(query).write_parquet(f"{arguments.out}/{name}.parquet", compression="zstd")
 
 
 if __name__ == "__main__":
-    main()
+    main({"raw": EVENTS})

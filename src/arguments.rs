@@ -347,7 +347,8 @@ impl Machine {
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(WORKERS);
         let fit = |bytes: usize| (1..=cores()).rfind(|&workers| Budget::least(workers) <= bytes).unwrap_or(1);
         let workers = self.workers.unwrap_or_else(|| self.memory.map_or_else(cores, fit));
-        Means { workers, memory: self.memory, cluster: None, last_resort: Some(crate::process::give_up) }
+        let (last_resort, release) = (crate::process::give_up, || mimalloc::collect(true));
+        Means { workers, memory: self.memory, cluster: None, last_resort: Some(last_resort), release: Some(release) }
     }
 }
 

@@ -13,39 +13,42 @@ use crate::{Arena, Datum};
 
 /// The values of `array` in `rows`. Text is borrowed, not copied.
 pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &'a [Datum<'a>] {
-    // Plain loops over all values, then one over the NULLs.
-    let with_nulls = |values: &'a mut [Datum<'a>]| {
-        if let Some(nulls) = array.nulls().filter(|nulls| nulls.null_count() > 0) {
-            values
-                .iter_mut()
-                .zip(rows.clone())
-                .filter(|(_, row)| nulls.is_null(*row))
-                .for_each(|(value, _)| *value = Datum::Null);
-        }
-        values
-    };
+    let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0).map(|nulls| nulls.slice(rows.start, rows.len()));
+    // A macro, so that each type gets loops of its own.
+    macro_rules! by_row {
+        (|$row:ident| $datum:expr) => {
+            match &nulls {
+                None => &*arena.collect(rows.clone().map(|$row| $datum)),
+                Some(nulls) => {
+                    let values = arena.repeat(Datum::Null, rows.len());
+                    for index in nulls.valid_indices() {
+                        let $row = rows.start + index;
+                        values[index] = $datum;
+                    }
+                    values
+                }
+            }
+        };
+    }
     macro_rules! each {
         ($typed:expr, |$value:ident| $datum:expr) => {{
             let typed = $typed;
-            with_nulls(arena.collect(rows.clone().map(|row| typed.value(row)).map(|$value| $datum)))
+            by_row!(|row| {
+                let $value = typed.value(row);
+                $datum
+            })
         }};
     }
     macro_rules! integers {
         ($arrow:ty) => {{
-            let values = &array.as_primitive::<$arrow>().values()[rows.clone()];
-            with_nulls(arena.collect(values.iter().map(|&value| Datum::exact(value.into()))))
+            let values: &[_] = array.as_primitive::<$arrow>().values();
+            by_row!(|row| Datum::exact(values[row].into()))
         }};
     }
     let between = |offsets: &[i32], bytes: &'a [u8]| {
-        arena.collect(
-            offsets[rows.start..=rows.end]
-                .windows(2)
-                .map(|ends| Datum::Text(&bytes[ends[0] as usize..ends[1] as usize])),
-        )
+        by_row!(|row| Datum::Text(&bytes[offsets[row] as usize..offsets[row + 1] as usize]))
     };
-    let nested = |items: &mut dyn FnMut(usize) -> Datum<'a>| {
-        arena.collect(rows.clone().map(|row| if array.is_valid(row) { items(row) } else { Datum::Null }))
-    };
+    let nested = |items: &mut dyn FnMut(usize) -> Datum<'a>| by_row!(|row| items(row));
     let list = |values: &'a dyn Array, offset: &dyn Fn(usize) -> usize| {
         let first = offset(rows.start);
         let items = read(values, first..offset(rows.end), arena);
@@ -58,10 +61,10 @@ pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &
             arena.collect(rows.map(|_| Datum::Text(values.next().unwrap_or_default())))
         }
         Utf8View => each!(array.as_string_view(), |value| Datum::text(value)),
-        Utf8 => with_nulls(between(array.as_string::<i32>().value_offsets(), array.as_string::<i32>().value_data())),
+        Utf8 => between(array.as_string::<i32>().value_offsets(), array.as_string::<i32>().value_data()),
         LargeUtf8 => each!(array.as_string::<i64>(), |value| Datum::text(value)),
         BinaryView => each!(array.as_binary_view(), |value| Datum::Text(value)),
-        Binary => with_nulls(between(array.as_binary::<i32>().value_offsets(), array.as_binary::<i32>().value_data())),
+        Binary => between(array.as_binary::<i32>().value_offsets(), array.as_binary::<i32>().value_data()),
         LargeBinary => each!(array.as_binary::<i64>(), |value| Datum::Text(value)),
         FixedSizeBinary(_) => each!(array.as_fixed_size_binary(), |value| Datum::Text(value)),
         Boolean => each!(array.as_boolean(), |value| Datum::Bool(value)),
@@ -83,7 +86,10 @@ pub fn read<'a>(array: &'a dyn Array, rows: Range<usize>, arena: &'a Arena) -> &
             value.to_i128().map_or(Datum::Error("overflow: a decimal has more than 38 digits"), Datum::exact)
         }),
         Null => arena.repeat(Datum::Null, rows.len()),
-        List(_) => list(array.as_list::<i32>().values(), &|row| array.as_list::<i32>().offsets()[row] as usize),
+        List(_) => {
+            let lists = array.as_list::<i32>();
+            list(lists.values(), &|row| lists.offsets()[row] as usize)
+        }
         LargeList(_) => list(array.as_list::<i64>().values(), &|row| array.as_list::<i64>().offsets()[row] as usize),
         FixedSizeList(_, size) => list(array.as_fixed_size_list().values(), &|row| row * *size as usize),
         Map(..) => list(array.as_map().entries(), &|row| array.as_map().offsets()[row] as usize),

@@ -112,18 +112,20 @@ impl Index {
         self.recent.clear();
     }
 
-    /// The slot that each hash probably has. Looked up together, they wait for memory at the same time.
+    /// The slot that each hash probably has, unless it repeats the one before. Looked up together, they wait for memory at the same time.
     pub fn guess(&mut self, hashes: impl ExactSizeIterator<Item = u64>) -> Vec<Option<usize>> {
         if self.recent.len() < RECENT {
             let is_large = self.shards[0].occupied * SHARDS > 2 * RECENT;
             self.recent.resize(if is_large { RECENT } else { 1 }, (0, 0));
         }
-        let (mask, mut missed) = (self.recent.len() - 1, 0);
+        let (mask, mut missed, mut last) = (self.recent.len() - 1, 0, 0);
         let mut misses = vec![(0, 0); hashes.len()];
         let look = |(position, hash): (usize, u64)| {
             let (tag, occupant) = self.recent[hash as usize & mask];
             misses[missed] = (position, hash);
-            missed += usize::from(tag != (hash >> 16) as u32 || occupant == 0);
+            missed += usize::from(
+                (tag != (hash >> 16) as u32 || occupant == 0) & (std::mem::replace(&mut last, hash) != hash),
+            );
             (occupant as usize).checked_sub(1)
         };
         let mut guesses: Vec<_> = hashes.enumerate().map(look).collect();

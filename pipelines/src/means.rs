@@ -31,6 +31,8 @@ pub struct Means {
     /// Ends the process where a run cannot wait for its threads: it is running out of memory, or its cluster has
     /// failed. Nothing half-done is visible then.
     pub last_resort: Option<fn(&Error) -> !>,
+    /// Has the allocator give the system back what has been freed.
+    pub release: Option<fn()>,
 }
 
 impl From<usize> for Means {
@@ -69,7 +71,7 @@ impl Means {
     pub(crate) fn budget(&self, plan: &Plan) -> Result<Arc<Budget>, Error> {
         let least = Budget::least(self.workers);
         if self.memory.is_some_and(|bytes| bytes < least) {
-            let message = format!("{} workers need a memory budget of {} MiB or more", self.workers, least >> 20);
+            let message = format!("--workers {} needs a memory budget of {} MiB or more", self.workers, least >> 20);
             return Err(Error::refused(message, "raise --memory, or lower --workers"));
         }
         Ok(Budget::new(self.bytes(), self.workers, foldline_stores::scratch::disk(plan.data.clone())))
@@ -79,8 +81,16 @@ impl Means {
     pub(crate) fn watch(&self, feed: &Feed, ending: &Receiver<()>) {
         let (budget, mut pause) = (&feed.budget, Duration::ZERO);
         let [tight, over, far_over] = LEVELS.map(|level| budget.bytes / 100 * level);
+        let look = || listed("/proc/self/status", "VmRSS:");
+        let relieve = |resident: usize| match self.release.filter(|_| resident > tight) {
+            Some(release) => {
+                release();
+                look()
+            }
+            None => Some(resident),
+        };
         while ending.recv_timeout(pause) == Err(RecvTimeoutError::Timeout)
-            && let Some(resident) = listed("/proc/self/status", "VmRSS:")
+            && let Some(resident) = look().and_then(relieve)
         {
             budget.set_tight(resident > tight);
             let error = || {

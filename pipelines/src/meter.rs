@@ -28,8 +28,8 @@ impl Meter {
     }
 
     /// The operators that are built from now on are this one's.
-    pub fn begin(&self, worker: &Worker, budget: &Budget, name: &str) {
-        self.0.borrow_mut().push((worker.peek_identifier(), budget.holder(name)));
+    pub fn begin(&self, worker: &Worker, budget: &Budget, name: &str) -> Holder {
+        self.0.borrow_mut().push_mut((worker.peek_identifier(), budget.holder(name))).1.clone()
     }
 
     fn note(&self, event: &DifferentialEvent) {

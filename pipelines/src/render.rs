@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use differential_dataflow::collection::concatenate;
+use foldline_model::budget::Holder;
 use foldline_model::types;
 use foldline_operators::counts::Counts;
 use foldline_operators::fold::fold;
@@ -33,6 +34,8 @@ struct Tables<'scope, 'plan> {
     /// Only if the run makes checkpoints.
     vault: Option<Rc<Vault<'scope>>>,
     errors: Rc<RefCell<Vec<Rows<'scope>>>>,
+    /// Of the view or reconciliation that is being rendered.
+    holder: RefCell<Holder>,
 }
 
 impl<'scope> Tables<'scope, '_> {
@@ -40,7 +43,11 @@ impl<'scope> Tables<'scope, '_> {
     fn relation(&self, relation: &Relation, name: &str) -> Stage<'scope> {
         let types = relation.types.clone();
         let stage = |(rows, keeper): (Rows<'scope>, Option<Keeper<'scope>>), types| {
-            let mut stage = Stage::new(rows, types, Blame { view: name.into(), errors: self.errors.clone() });
+            let mut stage = Stage::new(
+                rows,
+                types,
+                Blame { view: name.into(), errors: self.errors.clone(), holder: self.holder.borrow().clone() },
+            );
             stage.keeper = keeper;
             stage
         };
@@ -129,20 +136,28 @@ pub(crate) fn render<'scope>(
     let vault =
         saves.then(|| Rc::new(Vault { restored: ingested.kept, saved: RefCell::default(), roots: RefCell::default() }));
     let errors = Rc::new(RefCell::new(vec![ingested.errors]));
-    let mut tables =
-        Tables { scope, plan, vault, taps: folded.taps, references: ingested.references, views: Vec::new(), errors };
+    let mut tables = Tables {
+        scope,
+        plan,
+        vault,
+        taps: folded.taps,
+        references: ingested.references,
+        views: Vec::new(),
+        errors,
+        holder: RefCell::default(),
+    };
     for view in &plan.views {
         if view.is_idle {
             tables.views.push((concatenate(scope, None), None));
             continue;
         }
-        begin("view", &view.table.name);
+        tables.holder.replace(begin("view", &view.table.name));
         let stage = tables.relation(&view.relation, &view.table.name);
         let keeper = stage.keeper.clone();
         tables.views.push((stage.finish(), keeper));
     }
     let reconciled = plan.reconciliations.iter().enumerate().map(|(position, each)| {
-        begin("reconciliation", &each.name);
+        tables.holder.replace(begin("reconciliation", &each.name));
         let expected = each.expected.as_ref().map(|expected| tables.relation(expected, &each.name).kept());
         let reconciled = reconcile(each, position, expected, tables.relation(&each.actual, &each.name).kept());
         (reconciled.breaks, reconciled.tolerated)

@@ -75,9 +75,9 @@ impl Aggregate {
             })
         });
         match section.get("stream") {
-            Some(stream) => drop(stream.parse(|name| aggregate.take_stream(name))),
+            Some(stream) => drop(stream.parse(|name| aggregate.take_stream(name, sources))),
             // Where that fails, the commands say why.
-            None => drop(section.get("commands").map(|_| aggregate.take_stream(entry.name))),
+            None => drop(section.get("commands").map(|_| aggregate.take_stream(entry.name, sources))),
         }
         for column in declare::columns(section.entries("state")) {
             if matches!(column.field.name().as_str(), "aggregate_id" | "version") {
@@ -143,11 +143,15 @@ impl Aggregate {
         Ok(())
     }
 
-    fn take_stream(&mut self, name: &str) -> Result<(), Problem> {
+    fn take_stream(&mut self, name: &str, sources: &[Source]) -> Result<(), Problem> {
         let column = self.envelope.iter().position(|field| field.name() == crate::log::ENVELOPE[0]);
         let column = column.ok_or_else(|| Problem::new("only a log has streams", "choose the events with `where`"))?;
-        let is_own =
-            Expr::binary(Binary::Compare(Comparison::Equal), Expr::column(column), Expr::literal(Datum::text(name)));
+        let (mut stream, own) = (Expr::column(column), Expr::literal(Datum::text(name)));
+        // Files in front of a log need not name a stream.
+        if self.sources.iter().any(|&source| !sources[source].is_log) {
+            stream = Expr::binary(Binary::Coalesce, stream, own.clone());
+        }
+        let is_own = Expr::binary(Binary::Compare(Comparison::Equal), stream, own);
         self.condition = Some(Expr::chain(Binary::And, self.condition.take().into_iter().chain([is_own]).collect()));
         self.stream = Some(name.into());
         Ok(())

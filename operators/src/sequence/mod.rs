@@ -166,7 +166,8 @@ impl Sequencer {
         context.changes.counts.deliveries += heads.len() as u64;
         let guesses = self.by_key.guess(heads.iter().map(|head| head.key_hash));
         let (originals, budget) = (Default::default(), self.budget.clone());
-        let (mut inputs, testimony, mut last) = (Vec::new(), Testimony::new(records, &originals, arena, &budget), None);
+        let (mut inputs, testimony, mut last) =
+            (Vec::new(), Testimony::new(records, &originals, arena, &budget), (0, None));
         for (position, head) in heads.iter().enumerate() {
             if let Some(&Some(slot)) = guesses.get(position + LOOK_AHEAD) {
                 self.prefetch_slot(slot, width);
@@ -177,9 +178,10 @@ impl Sequencer {
             }
 
             let body = &bodies[std::mem::replace(&mut start, head.end)..head.end];
-            let slot = guesses[position].or(last).filter(|&slot| self.slots[slot].has_key(body));
+            let slot = if head.key_hash == last.0 { last.1 } else { guesses[position] };
+            let slot = slot.filter(|&slot| self.slots[slot].has_key(body));
             let slot = slot.unwrap_or_else(|| self.slot_of(head.key_hash, body, context.aggregate));
-            last = Some(slot);
+            last = (head.key_hash, Some(slot));
             if *delivery == Delivery::Restored {
                 self.parking.note_saved(slot, head.version);
             }

@@ -7,6 +7,7 @@
 use arrow::datatypes::DataType;
 use differential_dataflow::operators::CountTotal;
 use differential_dataflow::{AsCollection, VecCollection};
+use foldline_model::budget::Holder;
 use foldline_model::exact::Exact;
 use foldline_model::expr::Unary;
 use foldline_model::row::same_bytes;
@@ -23,6 +24,8 @@ use crate::index::{Entry, Index, prefetch};
 
 /// Groups that a worker holds back before it passes them on in the middle of a tick.
 const HELD_GROUPS: usize = 1 << 20;
+/// About what each of them takes.
+const GROUP_BYTES: isize = 256;
 const LOOK_AHEAD: usize = 6;
 
 /// Adds up rows whose columns are a key and then arguments.
@@ -35,6 +38,7 @@ struct Adder {
     is_direct: bool,
     positions: Index,
     groups: Vec<(Row, Tick, Sums)>,
+    holder: Holder,
 }
 
 impl Consumer<Row, Sums> for Adder {
@@ -48,7 +52,7 @@ impl Consumer<Row, Sums> for Adder {
         }
         let key = |row: usize| &packed[ends[row]..ends[row + 1]];
         let hashes: Vec<_> = (0..batch.weights.len()).map(|row| xxh3_64(key(row))).collect();
-        let guesses = self.positions.guess(hashes.iter().copied());
+        let (guesses, before) = (self.positions.guess(hashes.iter().copied()), self.groups.len());
         for (row, &(tick, copies)) in batch.weights.iter().enumerate() {
             if let Some(&Some(later)) = guesses.get(row + 2 * LOOK_AHEAD) {
                 let group = self.groups.as_ptr().wrapping_add(later).cast::<u8>();
@@ -75,6 +79,7 @@ impl Consumer<Row, Sums> for Adder {
                 sums.add_value(lane, function, !self.is_direct, column[row], copies);
             }
         }
+        self.holder.add((self.groups.len() - before) as isize * GROUP_BYTES);
         if self.groups.len() >= HELD_GROUPS {
             self.flush(output);
         }
@@ -82,6 +87,7 @@ impl Consumer<Row, Sums> for Adder {
 
     fn flush(&mut self, output: &mut Vec<(Row, Tick, Sums)>) {
         self.positions = Index::default();
+        self.holder.add(-(self.groups.len() as isize) * GROUP_BYTES);
         output.append(&mut std::mem::take(&mut self.groups));
     }
 }
@@ -125,7 +131,7 @@ impl<'scope> Stage<'scope> {
         let key_width = key.len();
         let add = |stage: Stage<'scope>, lanes: &[usize], is_direct| {
             let lanes = lanes.iter().map(|&lane| (lane, aggregations[lane].function)).collect();
-            let (positions, groups) = Default::default();
+            let ((positions, groups), holder) = (Default::default(), stage.blame.holder.clone());
             stage.consume(Box::new(Adder {
                 key_width,
                 aggregations: aggregations.len(),
@@ -133,6 +139,7 @@ impl<'scope> Stage<'scope> {
                 is_direct,
                 positions,
                 groups,
+                holder,
             }))
         };
         let is_direct = |lane: &usize| {

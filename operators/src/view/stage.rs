@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use arrow::datatypes::DataType;
 use differential_dataflow::{AsCollection, VecCollection};
+use foldline_model::budget::Holder;
 use foldline_model::expr::Frame;
 use foldline_model::{Arena, Expr, Row, columns};
 use timely::dataflow::channels::pact::Pipeline;
@@ -22,6 +23,7 @@ use crate::{MESSAGE_ROWS, Rows, Tick, Update};
 pub struct Blame<'scope> {
     pub view: Rc<str>,
     pub errors: Rc<RefCell<Vec<Rows<'scope>>>>,
+    pub holder: Holder,
 }
 
 #[derive(Clone)]
@@ -141,7 +143,7 @@ impl<'scope> Stage<'scope> {
         self,
         mut consumer: Box<dyn Consumer<D, R>>,
     ) -> VecCollection<'scope, Tick, D, R> {
-        let Stage { rows, steps, types, blame: Blame { view, errors }, keeper } = self;
+        let Stage { rows, steps, types, blame: Blame { view, errors, .. }, keeper } = self;
         let width = steps.first().map_or(&types, |step| &step.types).len();
         let mut builder = OperatorBuilder::new("Stage".into(), rows.scope());
         let mut input = builder.new_input(rows.inner, Pipeline);
