@@ -75,6 +75,9 @@ pub enum Switching {
     Rollback {
         #[command(flatten)]
         file: PipelineFile,
+        /// A file that has been read since and is lost, as in input:SOURCE/PATH; a last * stands for any text
+        #[arg(long, value_name = "NAME")]
+        accept: Vec<String>,
         #[command(flatten)]
         machine: Machine,
         /// Print one JSON object, and log in JSON
@@ -206,6 +209,9 @@ pub fn run(switching: Switching) -> Outcome {
             process::log_to_standard_error(gate.json);
             let (generations, accepted, out) =
                 (open(&gate.file)?, gate.accepted()?, out.as_deref().map(location).transpose()?);
+            if let Some(out) = &out {
+                gate.file.load()?.check_unused(out)?;
+            }
             let diff = with_progress(|report| {
                 generations.diff(gate.generation.as_deref(), &accepted, out, &gate.machine.means(), report)
             })?;
@@ -228,12 +234,15 @@ pub fn run(switching: Switching) -> Outcome {
             }
             publish(&generations, &diff.candidate, &means)
         }
-        Switching::Rollback { file, machine, json } => {
+        Switching::Rollback { file, accept, machine, json } => {
             process::log_to_standard_error(json);
             let generations = open(&file)?;
-            let name = generations.roll_back()?;
-            publish(&generations, &name, &machine.means())
-                .inspect(|_| json.then(|| say(json!({ "serving": name }).to_string())).unwrap_or(()))
+            let name = generations.roll_back(&accept)?;
+            let status = publish(&generations, &name, &machine.means())?;
+            if json {
+                say(json!({ "serving": name }).to_string());
+            }
+            Ok(status)
         }
         Switching::Generations { file, prune, json } => {
             let generations = open(&file)?;

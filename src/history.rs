@@ -32,14 +32,16 @@ pub struct AsOf {
 
 impl AsOf {
     pub fn cut(&self) -> Result<Option<Cut>, String> {
-        let Some(text) = self.as_of.as_deref().map(str::trim) else { return Ok(None) };
+        let Some(text) = self.as_of.as_deref().map(str::trim) else {
+            return self.by.map_or(Ok(None), |_| Err("`by` needs a time in `as_of`".into()));
+        };
         Ok(Some(match (text.parse(), crate::audit::time(text), self.by) {
             (Ok(version), _, None) => Cut::Version(version),
             (Err(_), Some(time), Some(Clock::Recorded)) => Cut::Recorded(time),
             (Err(_), Some(time), _) => Cut::Business(time),
             (Ok(_), ..) => {
                 return Err(
-                    "a number is a version, which no clock applies to; write a time as in 2026-01-31T09:30:00Z".into()
+                    "a number is a version, which no clock applies to; write a time as in 2026-01-31T09:30:00Z".into(),
                 );
             }
             _ => return Err(format!("{text:?} is neither a version nor a time, as in 2026-01-31T09:30:00Z")),

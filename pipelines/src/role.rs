@@ -22,7 +22,7 @@ pub(crate) enum Role {
     Onlooker,
     /// Commits another generation, and takes just the steps that the one in this folder has committed.
     /// The folder is found as the run starts.
-    Candidate { rebuild: Rebuild, serving: Option<Folder> },
+    Candidate { rebuild: Rebuild, serving: Option<Box<Folder>> },
     /// Restores one commit, goes on to where the guide has come, and writes nothing.
     Pinned(Box<(Manifest, Folder, Option<Guide>)>),
     /// Starts at the beginning, and commits nothing. If it `is_guided`, it keeps to the order and the repairs

@@ -103,7 +103,7 @@ impl Run {
             (_, Role::Candidate { rebuild, serving }) => {
                 let (generation, folder) = all.candidate(rebuild, &*self.means.budget(&self.plan)?)?;
                 tracing::info!(generation = generation.name, "building");
-                *serving = Some(folder);
+                *serving = Some(folder.into());
                 Ok(generation)
             }
             _ if has_switched => all.successor(),

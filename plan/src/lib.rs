@@ -202,7 +202,8 @@ impl Plan {
             Known { aggregates: &aggregates, views: &views, reconciliations: &reconciliations, catalog: &catalog };
         let mut served = served::read_all(&root, &chosen, &known, &mut outputs);
         // A file that is meant to be served has one plan, and so one checkpoint, whichever command runs it.
-        if !options.serves && service.log.is_none() && root.get("queries").is_none() {
+        // Chosen tables are kept even if no sink has them, so that a comparison sees them.
+        if !options.serves && chosen.is_empty() && service.log.is_none() && root.get("queries").is_none() {
             served.clear();
             outputs.truncate(unserved);
         }

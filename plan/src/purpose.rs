@@ -3,13 +3,15 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::Plan;
 use crate::aggregate::Aggregate;
 use crate::document::Entry;
-use crate::files::Location;
+use crate::files::{Files, Location};
 use crate::reconcile::Reconciliation;
 use crate::relation::{Input, Relation, Step};
 use crate::served::Served;
 use crate::sink::{self, Content, Destination, Findings, Folder, Output, Sink};
+use crate::source::Medium;
 use crate::source::envelope::{AGGREGATE_ID, VERSION};
 use crate::sql::Catalog;
 use crate::table::{Table, View};
@@ -104,6 +106,36 @@ impl Purpose {
             }
         }
         served.clear();
+    }
+}
+
+impl Plan {
+    /// Refuses a place for a trial's tables or a comparison's evidence in which the pipeline reads or keeps its own.
+    pub fn check_unused(&self, place: &Location) -> Result<(), String> {
+        let checkpoints = self.checkpoints.as_ref().unwrap_or(&self.default_checkpoints);
+        let mut used = vec![(checkpoints, "the checkpoints".to_string())];
+        let is_hidden = |path: String| path.split('/').any(|segment| segment.starts_with(['_', '.']));
+        let reads = |files: &Files| files.location.path_to(place).is_some_and(|path| !is_hidden(path));
+        for source in &self.sources {
+            let archive = source.archive.iter().map(|archive| &archive.location);
+            used.extend(archive.map(|location| (location, format!("the archive of `{}`", source.name))));
+            if let Medium::Files(files) = &source.medium
+                && reads(files)
+            {
+                used.push((place, format!("the source `{}`", source.name)));
+            }
+        }
+        let references = self.references.iter().filter(|reference| reads(&reference.files));
+        used.extend(references.map(|reference| (place, format!("the table `{}`", reference.table.name))));
+        for sink in &self.sinks {
+            if let Destination::Parquet(folder) = &sink.destination {
+                used.push((&folder.location, format!("the sink `{}`", sink.name)));
+            }
+        }
+        match used.into_iter().find(|(location, _)| location.path_to(place).is_some()) {
+            Some((_, user)) => Err(format!("{place} is in the folder of {user}\n  hint: name a folder outside it")),
+            None => Ok(()),
+        }
     }
 }
 

@@ -107,6 +107,13 @@ impl Generations {
         let name = rebuild.name.clone().or(same.map(|same| same.0.clone())).map_or_else(|| self.free_name(), Ok)?;
         let folder = self.root.of(check_name(&name)?)?.with_repairs_of(&serving);
         self.verify_not_serving(&name)?;
+        // A rollback goes by the name, and would make other tables serve that nothing has compared.
+        if self.switches()?.iter().any(|switch| switch.from == name)
+            && !manifests.iter().any(|(own, last)| *own == name && last.fingerprint == plan.fingerprint)
+        {
+            let message = format!("{name} is the name of a generation that has served");
+            return Err(Error::refused(message, "choose another, or leave out --name"));
+        }
         if rebuild.from_checkpoint && folder.latest()?.is_none_or(|(_, own)| own.epoch == 0) {
             self.prune(&name).or_else(|error| if folder.latest()?.is_none() { Ok(()) } else { Err(error) })?;
             seed(&plan, &serving, &folder, budget)?;

@@ -139,8 +139,9 @@ impl Comparison<'_> {
             {
                 let [before, after] = [values.0, values.1].map(|value| render::text(value, &column.data_type));
                 if column.changed == 0 {
-                    let [key, before, after] = [&key, &before, &after].map(|text| text.as_deref().unwrap_or("NULL"));
-                    column.example = format!("{key}: {before} becomes {after}");
+                    let [before, after] = [&before, &after].map(|text| text.as_deref().unwrap_or("NULL"));
+                    let key = key.as_ref().map(|key| format!("{key}: ")).unwrap_or_default();
+                    column.example = format!("{key}{before} becomes {after}");
                 }
                 column.changed += 1;
                 self.note([

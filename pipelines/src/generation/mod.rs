@@ -42,6 +42,8 @@ pub struct Switch {
     /// For a promotion: the folder of its evidence, from the checkpoints' own, and what was accepted.
     pub evidence: Option<String>,
     pub accepted: Vec<String>,
+    /// The last writer of `to` before it. A later one has taken the generation over to serve it.
+    writer: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -207,7 +209,7 @@ impl Generations {
                 latest => manifests.extend(latest?.map(|(_, manifest)| (name, manifest))),
             }
         }
-        manifests.sort_by_key(|(_, manifest)| manifest.begun_at);
+        manifests.sort_by_key(|(_, manifest)| (manifest.epoch == 0, manifest.begun_at));
         Ok(manifests)
     }
 

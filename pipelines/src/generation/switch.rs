@@ -1,12 +1,19 @@
 //! Promotes, rolls back and prunes.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use foldline_sources::connect;
+use foldline_stores::position::Mark;
 use foldline_stores::series::token;
 use foldline_stores::{Patience, block_on};
 
-use super::{Diff, Generations, Standing, Switch, check_name, switches, unknown};
+use super::obstacles::Obstacles;
+use super::{Diff, Generations, Obstacle, Standing, Switch, check_name, switches, unknown};
 use crate::checkpoint::PARTS;
+use crate::guide::Guide;
+use crate::journal::{Journal, Step};
+use crate::readers::{Reader, readers};
 use crate::role::Role;
 use crate::{Error, Means, Progress, Run, Summary, health};
 
@@ -32,7 +39,8 @@ impl Generations {
         evidence: Option<String>,
         accepted: Vec<String>,
     ) -> Result<(), Error> {
-        let switch = Switch { token: token(), from, to, at: health::now(), evidence, accepted };
+        let writer = self.root.of(&to)?.latest()?.ok_or_else(|| unknown(&to))?.1.writer;
+        let switch = Switch { token: token(), from, to, at: health::now(), evidence, accepted, writer };
         match block_on(switches(&self.root).create(last + 1, &switch))? {
             true => Ok(()),
             false => Err(Error::refused(
@@ -80,8 +88,35 @@ impl Generations {
         Ok(diff)
     }
 
+    /// The files that `from` has read, and that `to` has not and can no longer read as they were.
+    fn lost_files(&self, from: &str, to: &str) -> Result<Obstacles, Error> {
+        let (mut lost, guide) = (Obstacles::default(), |name| Guide::latest(&self.root.of(name)?, true));
+        let (Some(serving), Some(own)) = (guide(from)?, guide(to)?) else { return Ok(lost) };
+        let (plan, mut journal) = (self.plan_of(&own.manifest, &self.plan.options)?, Journal::default());
+        own.steps.into_iter().for_each(|step| journal.note(step));
+        for Reader { name, pass, position } in readers(&plan, &own.manifest.read, &journal) {
+            let mut wanted: HashSet<_> = (serving.steps.iter())
+                .filter_map(|step| match step {
+                    Step::File { reader, file } if *reader == name => Some(file),
+                    _ => None,
+                })
+                .collect();
+            position.files.iter().for_each(|file| _ = wanted.remove(file));
+            if !wanted.is_empty() {
+                let source = &plan.sources[pass.source];
+                for mark in connect(&plan.name, source, &position, false, &Patience::default())?.ahead()? {
+                    if let Mark::File(file) = mark {
+                        wanted.remove(&file);
+                    }
+                }
+            }
+            wanted.into_iter().for_each(|file| lost.add(format!("input:{name}/{}", file.path), String::new()));
+        }
+        Ok(lost)
+    }
+
     /// Makes the generation serve that did before the last promotion that stands, and gives its name.
-    pub fn roll_back(&self) -> Result<String, Error> {
+    pub fn roll_back(&self, accepted: &[String]) -> Result<String, Error> {
         let all = self.switches()?;
         let (Some(to), Some(last)) = (rollback_target(&all), all.last()) else {
             return Err(Error::refused(
@@ -95,20 +130,30 @@ impl Generations {
                 "rebuild with its pipeline file, and promote that",
             ));
         }
+        let mut lost = self.lost_files(&last.to, to)?.judged(accepted);
+        lost.retain(|file| !file.is_accepted);
+        if let [Obstacle { name, .. }, others @ ..] = &lost[..] {
+            let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+            return Err(Error::refused(
+                format!("{to} would lack what {} has read from files that are gone or changed: {name}{more}", last.to),
+                "put back what can be, and name each with --accept; one that is there is read as it is now",
+            ));
+        }
         self.switch(all.len() as u64, last.to.clone(), to.clone(), None, Vec::new()).map(|()| to.clone())
     }
 
     /// After a switch: catches the generation up and writes the sinks, unless a running pipeline takes it over.
     pub fn publish(&self, means: &Means, report: &dyn Fn(Progress)) -> Result<Option<Summary>, Error> {
         let (generation, started) = (self.successor()?, Instant::now());
-        let (number, _) = generation.switch.clone().ok_or_else(|| unknown("that has been switched to"))?;
+        let (_, Switch { writer, .. }) =
+            generation.switch.clone().ok_or_else(|| unknown("that has been switched to"))?;
         let last = || generation.folder.latest().map(|last| last.unwrap_or_default().1);
         let first = last()?;
-        while first.switch < number && last()?.writer == first.writer {
+        while last()?.writer == writer {
             if started.elapsed() > HANDOVER {
                 let plan = self
                     .plan_of(&first, &foldline_plan::Options { serves: first.serves, ..self.plan.options.clone() })?;
-                let role = Role::Projector { is_rebuild: false, only_from: Some(first.writer) };
+                let role = Role::Projector { is_rebuild: false, only_from: Some(writer) };
                 let run = Run::new(plan.clone(), means.clone(), role, Patience::default());
                 return match (Run { generation: Some(super::Generation { plan, ..generation }), ..run }).execute(report)
                 {
