@@ -66,13 +66,14 @@ fn run(command: Command) -> Outcome {
         Command::Replay { running: Running { file, machine, rebuild, json }, spread, as_of, into } => {
             process::log_to_standard_error(json);
             let purpose = match (as_of.cut()?, into.as_deref().map(location).transpose()?) {
-                (cut, Some(into)) => Purpose::Trial { into, cut },
+                (cut, Some(into)) => file.load()?.check_unused(&into).map(|()| Purpose::Trial { into, cut })?,
                 (None, None) => Purpose::Current,
                 (Some(_), None) => Command::command()
                     .error(ErrorKind::MissingRequiredArgument, "--as-of needs --into, a place for its tables")
                     .exit(),
             };
             let run = Run::replaying(file.load_as(false, purpose)?, spread.over(machine.means())?).rebuilding(rebuild);
+            process::RUN.get_or_init(|| run.health());
             conclude(&report::with_progress(|report| run.execute(report))?, json)
         }
         Command::Switch(switching) => generations::run(switching),
@@ -97,6 +98,7 @@ fn run(command: Command) -> Outcome {
         Command::Run { running: Running { file, machine, rebuild, json }, spread, listen } => {
             process::log_to_standard_error(json);
             let run = Run::following(file.load()?, spread.over(machine.means())?).rebuilding(rebuild);
+            process::RUN.get_or_init(|| run.health());
             process::stop_on_signal(run.health().patience.clone())?;
             listen.map(|address| monitor::listen(address, run.health())).transpose()?;
             conclude(&run.execute(&|_| {})?, json)

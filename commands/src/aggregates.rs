@@ -154,8 +154,11 @@ impl Aggregates {
                     .for_each(|restored| **state = restored);
             }
         }
-        for (stream, aggregate, state) in loading.iter_mut().filter(|own| own.2.version == 0) {
-            self.pasts[*aggregate].iter_mut().try_for_each(|past| past.load(&stream.id, state))?;
+        for (aggregate, past) in
+            self.pasts.iter_mut().enumerate().filter_map(|(index, past)| Some((index, past.as_mut()?)))
+        {
+            let unknown = loading.iter_mut().filter(|own| own.1 == aggregate && own.2.version == 0);
+            past.load(&mut unknown.map(|own| (&*own.0.id, &mut *own.2)).collect::<Vec<_>>())?;
         }
         while !loading.is_empty() {
             let after: Vec<_> = loading.iter().map(|own| (own.0, own.2.version)).collect();

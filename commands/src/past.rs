@@ -19,6 +19,8 @@ use crate::State;
 
 /// How often the archives are looked at for files that have come since they were compacted.
 const SURVEY: Duration = Duration::from_secs(60);
+/// The records of this many aggregates are held at one time.
+const AT_ONCE: usize = 256;
 
 pub(crate) struct Past {
     plan: Arc<Plan>,
@@ -65,22 +67,37 @@ impl Past {
         self.archives.iter_mut().try_for_each(|archive| compacted(&self.plan, archive).map(drop)).map_err(failed)
     }
 
-    /// `state` is the initial one.
-    pub fn load(&mut self, id: &str, state: &mut State) -> Result<(), LogError> {
-        self.solo.reset();
-        for archive in &mut self.archives {
-            let pass = Pass { source: archive.0, aggregates: vec![self.aggregate], delivery: Delivery::Later };
-            for records in compacted(&self.plan, archive).and_then(|compacted| compacted.find(id)).map_err(failed)? {
-                let origin = records.origin.clone();
-                self.solo.deliver(&pass, records).map_err(|problem| failed(SourceError::mismatch(&origin, problem)))?;
+    /// Each state is the initial one, and comes with its aggregate's id.
+    pub fn load(&mut self, states: &mut [(&str, &mut State)]) -> Result<(), LogError> {
+        for states in states.chunks_mut(AT_ONCE) {
+            let find = |archive: &mut (usize, _)| {
+                let ids = states.iter().map(|own| own.0).collect();
+                compacted(&self.plan, archive)?.find(ids).map(|found| (archive.0, found.into_iter()))
+            };
+            let mut found = self.archives.iter_mut().map(find).collect::<Result<Vec<_>, _>>().map_err(failed)?;
+            for (id, state) in states {
+                self.solo.reset();
+                for (source, found) in &mut found {
+                    let pass = Pass { source: *source, aggregates: vec![self.aggregate], delivery: Delivery::Later };
+                    for records in found.next().into_iter().flatten() {
+                        let origin = records.origin.clone();
+                        self.solo
+                            .deliver(&pass, records)
+                            .map_err(|problem| failed(SourceError::mismatch(&origin, problem)))?;
+                    }
+                }
+                self.settle(id, state);
             }
         }
+        Ok(())
+    }
+
+    fn settle(&mut self, id: &str, state: &mut State) {
         let standing = self.solo.standing(self.aggregate, id);
         (state.version, state.floor, state.exists) = (standing.next - 1, standing.next - 1, standing.cells.is_some());
         state.cells = standing.cells.unwrap_or(std::mem::take(&mut state.cells));
         if standing.parked > 0 || standing.has_poison {
             state.fault = Some(format!("its archive lacks a sound event at version {}", standing.next));
         }
-        Ok(())
     }
 }

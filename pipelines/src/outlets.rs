@@ -152,9 +152,11 @@ impl Outlet {
     }
 }
 
+type Captured = (Vec<Delta>, Reading, Vec<Step>);
+
 /// Keeps all of a run's tables for its caller, and how far the run has read.
 #[derive(Clone, Default)]
-pub(crate) struct Capture(Arc<Mutex<(Vec<Delta>, Reading, Vec<Step>)>>);
+pub(crate) struct Capture(Arc<Mutex<Captured>>);
 
 impl Capture {
     pub fn outlet(&self, plan: &Plan) -> Outlet {
@@ -169,7 +171,7 @@ impl Capture {
         self.0.lock().2 = steps.into();
     }
 
-    pub fn take(&self) -> (Vec<Delta>, Reading, Vec<Step>) {
+    pub fn take(&self) -> Captured {
         std::mem::take(&mut self.0.lock())
     }
 }

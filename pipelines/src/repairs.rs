@@ -41,7 +41,7 @@ impl Repairs {
         Repairs { plan: plan.clone(), series: folder.repairs(), until: i64::MAX }
     }
 
-    pub fn as_of(self, cut: Option<Cut>) -> Repairs {
+    pub fn until(self, cut: Option<Cut>) -> Repairs {
         Repairs { until: if let Some(Cut::Recorded(time)) = cut { time } else { i64::MAX }, ..self }
     }
 

@@ -194,7 +194,7 @@ impl Run {
         let listings: Vec<_> = references.iter().map(|reference| reference.listing.clone()).collect();
         let has_repairs = (saves && !is_still) || (start.guide.is_some() && generation.folder.has_repairs()?);
         let repairs = has_repairs.then(|| {
-            Repairs::new(plan, &generation.folder).as_of(self.focus.as_ref().map_or(plan.cut, |focus| focus.1.cut))
+            Repairs::new(plan, &generation.folder).until(self.focus.as_ref().map_or(plan.cut, |focus| focus.1.cut))
         });
 
         let mut setup = Setup {

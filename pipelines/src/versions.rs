@@ -10,12 +10,11 @@ use crate::outlets::Capture;
 use crate::role::Role;
 use crate::{Counts, Error, Means, Progress, Run};
 
-/// Gives what became of the deliveries, and a word and a sentence for each gap and each record that cannot take its version.
-pub fn check(
-    plan: &Plan,
-    means: Means,
-    report: &dyn Fn(Progress),
-) -> Result<(Counts, Vec<(&'static str, String)>), Error> {
+/// A word and a sentence.
+type Finding = (&'static str, String);
+
+/// Gives what became of the deliveries, and a finding for each gap and each record that cannot take its version.
+pub fn check(plan: &Plan, means: Means, report: &dyn Fn(Progress)) -> Result<(Counts, Vec<Finding>), Error> {
     let (run, capture) = (
         Run::new(plan.without_rules()?.into(), means, Role::Apart { is_guided: false }, Patience::default()),
         Capture::default(),

@@ -7,6 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, FieldRef, Schema, TimeUnit};
 use bytes::{Buf, Bytes};
 use foldline_model::guard::guarded;
+use foldline_stores::compacted::Sums;
 use foldline_stores::{File, Store};
 use futures::future::try_join_all;
 use parquet::arrow::ProjectionMask;
@@ -69,12 +70,18 @@ impl ChunkReader for Parts {
     }
 }
 
+async fn fetch(store: &Store, file: &File, sums: Option<&Sums>, range: Range<u64>) -> Result<Bytes, SourceError> {
+    let Some(sums) = sums else { return Ok(store.get_range(file, range).await?) };
+    let blocks = store.get_range(file, Sums::blocks(&range, file.bytes)).await?;
+    sums.cut(&range, blocks).ok_or_else(|| unreadable(store, file, Sums::WRONG))
+}
+
 /// The file's footer, and the bytes at its end that were fetched for it.
-async fn footer(store: &Store, file: &File) -> Result<(ParquetMetaData, Bytes), SourceError> {
+async fn footer(store: &Store, file: &File, sums: Option<&Sums>) -> Result<(ParquetMetaData, Bytes), SourceError> {
     let size = file.bytes;
     let mut wanted = TAIL_BYTES.min(size);
     loop {
-        let tail = store.get_range(file, size - wanted..size).await?;
+        let tail = fetch(store, file, sums, size - wanted..size).await?;
         let mut reader = ParquetMetaDataReader::new();
         let more = parsing(store, file, || match reader.try_parse_sized(&tail, size) {
             Err(ParquetError::NeedMoreData(needed)) if (wanted + 1..=size).contains(&(needed as u64)) => {
@@ -146,17 +153,18 @@ pub(crate) struct Ranged {
     pub metadata: ArrowReaderMetadata,
     /// The bytes at its end.
     tail: Bytes,
+    sums: Option<Sums>,
 }
 
 impl Ranged {
     /// `None` if it has no rows, whatever its columns.
-    pub async fn open(store: &Store, file: &File) -> Result<Option<Arc<Ranged>>, SourceError> {
-        let (metadata, tail) = footer(store, file).await?;
+    pub async fn open(store: &Store, file: &File, sums: Option<Sums>) -> Result<Option<Arc<Ranged>>, SourceError> {
+        let (metadata, tail) = footer(store, file, sums.as_ref()).await?;
         if metadata.row_groups().iter().all(|group| group.num_rows() <= 0) {
             return Ok(None);
         }
         let metadata = parsing(store, file, || arrow_metadata(metadata))?;
-        Ok(Some(Arc::new(Ranged { store: store.clone(), file: file.clone(), metadata, tail })))
+        Ok(Some(Arc::new(Ranged { store: store.clone(), file: file.clone(), metadata, tail, sums })))
     }
 
     /// The number of rows of each row group.
@@ -181,7 +189,9 @@ impl Ranged {
         let tail_start = self.file.bytes - self.tail.len() as u64;
         let fetch = async |range: Range<u64>| match range.start >= tail_start {
             true => Ok((tail_start, self.tail.clone())),
-            false => self.store.get_range(&self.file, range.clone()).await.map(|bytes| (range.start, bytes)),
+            false => fetch(&self.store, &self.file, self.sums.as_ref(), range.clone())
+                .await
+                .map(|bytes| (range.start, bytes)),
         };
         let parts = Parts(try_join_all(self.ranges(group, &mask)?.into_iter().map(fetch)).await?);
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(parts, self.metadata.clone());

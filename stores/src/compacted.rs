@@ -4,13 +4,16 @@
 //! _compacted/manifests/N.json             creating it is the switch; only the last one counts
 //! _compacted/LAYER/BUCKET-N.parquet       sorted by aggregate id and version, with typed copies for every record
 //! _compacted/LAYER/BUCKET-N-rest.parquet  each aggregate's records from its first gap, fork or flaw on
+//! _compacted/LAYER/FILE.parquet.sums      a checksum of each block of that file
 //! _compacted/ORIGINALS_REMOVED            for readers that would not look here
 //! ```
 //!
 //! A layer has some originals that follow one another in source order. Later layers have later ones.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use foldline_model::records::Form;
 use foldline_plan::copies::Copies;
 use serde::{Deserialize, Serialize};
@@ -45,6 +48,40 @@ pub fn manifests(archive: &foldline_plan::files::Location, patience: &Patience) 
 /// `buckets` is a power of two. Workers are chosen by the other end of the hash, so all of them share each bucket.
 pub fn bucket_of(aggregate_id: &[u8], buckets: usize) -> usize {
     xxh3_64(aggregate_id) as usize & (buckets - 1)
+}
+
+/// The low 32 bits of the XXH3-64 of each block of a file, by which any part of it is checked as it is read.
+#[derive(Clone, PartialEq)]
+pub struct Sums(pub Bytes);
+
+impl Sums {
+    const BLOCK_BYTES: u64 = 4096;
+    pub const WRONG: &str = "it is damaged, or the file of its checksums is";
+
+    pub fn path(file: &str) -> String {
+        format!("{file}.sums")
+    }
+
+    pub fn of(bytes: &[u8]) -> Sums {
+        Sums(bytes.chunks(Sums::BLOCK_BYTES as usize).flat_map(|block| (xxh3_64(block) as u32).to_le_bytes()).collect())
+    }
+
+    /// If they are missing, every check fails.
+    pub async fn load(store: &Store, file: &str) -> Result<Sums, StoreError> {
+        Ok(Sums(store.get(&Sums::path(file)).await?.unwrap_or_default()))
+    }
+
+    /// What to read for a range of a file of that size.
+    pub fn blocks(range: &Range<u64>, size: u64) -> Range<u64> {
+        range.start / Sums::BLOCK_BYTES * Sums::BLOCK_BYTES..range.end.next_multiple_of(Sums::BLOCK_BYTES).min(size)
+    }
+
+    /// The range out of its blocks, if those are sound.
+    pub fn cut(&self, range: &Range<u64>, blocks: Bytes) -> Option<Bytes> {
+        let (first, skipped) = ((range.start / Sums::BLOCK_BYTES) as usize, (range.start % Sums::BLOCK_BYTES) as usize);
+        let own = blocks.get(skipped..)?.get(..(range.end - range.start) as usize)?;
+        self.0.get(4 * first..)?.starts_with(&Sums::of(&blocks).0).then(|| blocks.slice_ref(own))
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ pub mod scratch;
 pub mod series;
 mod store;
 mod swap;
+mod threads;
 mod writer;
 
 pub use crate::ahead::{ReadAhead, Task, at_once};
@@ -21,4 +22,5 @@ pub use crate::background::{give_way, in_background};
 pub use crate::patience::{Patience, Trouble};
 pub use crate::store::{File, Store, StoreError, block_on};
 pub use crate::swap::Swap;
+pub use crate::threads::in_parallel;
 pub use crate::writer::{parquet_writer, parquet_writer_to};

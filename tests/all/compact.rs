@@ -92,6 +92,52 @@ fn a_file_that_has_changed_since_is_read_as_it_is_now() {
 }
 
 #[test]
+fn a_file_that_has_changed_keeps_its_place_in_a_fork() {
+    let project = Project::new(WALLETS);
+    project.write("log/a.json", added("A", 1, "1")).write("log/b.json", added("A", 1, "9")).compact(&[]);
+    project.write("log/a.json", added("A", 1, "1") + "\n");
+    assert_eq!(project.anew(&["wallet"]).1, [["A|1|1.00"]]);
+}
+
+#[test]
+fn each_record_keeps_the_partition_of_its_file() {
+    let project = Project::new(WALLETS);
+    project.write("log/region=eu/x.json", added("A", 1, "1")).write("log/region=us/x.json", added("B", 1, "2"));
+    project.compact(&["--remove-originals"]);
+    let text = WALLETS.replace("+ payload.amount", "+ payload.amount * length(area) * ascii(area)");
+    project.write("pipeline.toml", text + "envelope.area = 'CAST(region AS TEXT)'");
+    for _ in 0..2 {
+        assert_eq!(project.anew(&["wallet"]).1, [["A|1|202.00", "B|1|468.00"]]);
+        assert_eq!(project.compact(&[])["layers"], 1);
+    }
+}
+
+#[test]
+fn nothing_is_read_or_removed_that_would_leave_events_out() {
+    let project = Project::new(WALLETS);
+    let refusal = |args: &[&str]| project.run(&[&["compact", "pipeline.toml"], args].concat()).exits(1).error;
+    project.write("log/a.json", added("A", 1, "1")).write("log/b.json", added("B", 1, "2")).compact(&[]);
+    if cfg!(target_os = "linux") {
+        let _writer = std::fs::File::options().append(true).open(project.path("log/a.json")).unwrap();
+        assert_has(&refusal(&["--remove-originals"]), &["a.json open for writing"]);
+    }
+
+    let filter = "filter = 'version > 0'\n";
+    let other = format!("{WALLETS}[sources.other]\ntype = 'files'\nurl = 'log'\n{filter}");
+    project.write("pipeline.toml", other.replace("from = [\"log\"]", "from = ['log', 'other']"));
+    assert_has(&refusal(&[]), &["read one folder"]);
+
+    std::fs::remove_file(project.path("log/a.json")).unwrap();
+    assert_has(&project.write("pipeline.toml", format!("{WALLETS}{filter}")).replay(1).error, &["foldline compact"]);
+    project.compact(&["--remove-originals"]);
+    assert_eq!(project.anew(&["wallet"]).1, [["A|1|1.00", "B|1|2.00"]]);
+
+    std::fs::remove_dir_all(project.path("log/_compacted/manifests")).unwrap();
+    project.write("log/c.json", added("C", 1, "3"));
+    [project.replay(1).error, refusal(&[])].iter().for_each(|error| assert_has(error, &["manifest is missing"]));
+}
+
+#[test]
 fn versions_that_are_given_on_arrival_keep_their_order() {
     let project =
         Project::new(&(WALLETS.replace("+ payload.amount", "* 10 + payload.amount") + "versions = 'arrival'"));
@@ -115,6 +161,8 @@ fn a_damaged_layer_is_named_and_costs_no_original() {
     assert_has(&project.run(&["verify", "pipeline.toml"]).exits(3).out, &[file.rsplit('/').next().unwrap(), "damaged"]);
     project.run(&["compact", "pipeline.toml", "--remove-originals"]).exits(1);
     assert!(project.path("log/a.json").exists());
+    assert_has(&project.replay(1).error, &["damaged"]);
+    assert_has(&project.run(&["history", "pipeline.toml", "wallet", "A"]).exits(1).error, &["damaged"]);
     std::fs::remove_file(project.path(file)).unwrap();
     assert_has(&project.replay(1).error, &[file.rsplit('/').next().unwrap()]);
 }

@@ -5,7 +5,7 @@ use foldline_model::budget::Budget;
 use foldline_model::row::Unpack;
 use foldline_model::{Arena, Datum, Row, columns};
 use foldline_sinks::Delta;
-use foldline_stores::compacted::{BucketFile, EVENT_HASH, KEY};
+use foldline_stores::compacted::{BucketFile, EVENT_HASH, KEY, Sums};
 use foldline_stores::series::checksum;
 use foldline_stores::{Store, block_on};
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
@@ -123,6 +123,7 @@ impl Writer<'_> {
             bytes: bytes.len() as u64,
             checksum: checksum(&bytes),
         });
+        block_on(self.store.replace(&Sums::path(&file.path), Sums::of(&bytes).0))?;
         Ok(block_on(self.store.replace(&file.path, bytes.into()))?)
     }
 

@@ -11,12 +11,12 @@ use foldline_model::row::Unpack;
 use foldline_operators::decode::Copier;
 use foldline_plan::Plan;
 use foldline_sinks::Spool;
-use foldline_sinks::parquet::in_parallel;
 use foldline_sources::compacted::Compacted;
 use foldline_sources::{Chunk, Connector, Piece, SourceError, Take};
-use foldline_stores::compacted::{KEY, Layer, VERSION, bucket_of};
+use foldline_stores::compacted::{BucketFile, KEY, Layer, Sums, VERSION, bucket_of};
 use foldline_stores::position::{Mark, Offsets};
 use foldline_stores::series::{Series, token};
+use foldline_stores::{block_on, in_parallel};
 use parking_lot::Mutex;
 
 use super::bucket::{Writer, properties};
@@ -162,6 +162,18 @@ impl Maker<'_> {
         Ok(())
     }
 
+    /// Fails unless all of a file is as it was written.
+    pub fn verify_file(&self, file: &BucketFile) -> Result<(), Error> {
+        let bytes = block_on(self.manifests.verified(&file.path, &file.checksum))?;
+        if block_on(Sums::load(&self.manifests.store, &file.path))? != Sums::of(&bytes) {
+            return Err(self
+                .manifests
+                .damaged(&Sums::path(&file.path), "it is missing, or not that of its file")
+                .into());
+        }
+        Ok(())
+    }
+
     /// Fails unless the store gives back the layer's records, and no others.
     pub fn verify(&self, layer: &Arc<Layer>) -> Result<(), Error> {
         let (source, totals) = (&self.plan.sources[self.source], Totals::default());
@@ -239,11 +251,8 @@ impl Maker<'_> {
             connector.read(marks, &mut |piece| {
                 match piece {
                     Piece::Chunk(mut chunk) => {
-                        match is_new_file
-                            .then(|| fits(&mut chunk))
-                            .unwrap_or(Ok(Some(true)))
-                            .map_err(|error| failure = Some(error))
-                        {
+                        let fit = if is_new_file { fits(&mut chunk) } else { Ok(Some(true)) };
+                        match fit.map_err(|error| failure = Some(error)) {
                             Ok(Some(true)) => is_new_file = false,
                             Ok(None) => {}
                             _ => return Break(()),

@@ -7,11 +7,13 @@ mod layer;
 mod layout;
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use foldline_plan::Plan;
+use foldline_plan::files::Location;
 use foldline_plan::kafka::Topics;
-use foldline_plan::source::Medium;
+use foldline_plan::source::{Medium, Source};
 use foldline_sources::Connector;
 use foldline_sources::files::FilesSource;
 use foldline_sources::kafka::KafkaSource;
@@ -190,6 +192,17 @@ fn switch(manifests: &Series, (number, last): (u64, Manifest), layers: Vec<Arc<L
     Ok(block_on(store.delete_all(listed.into_iter().map(|file| file.path).filter(is_dead).collect()))?)
 }
 
+/// One of the layers' originals that a process of this machine is writing, as far as Linux shows it.
+fn open_for_writing(folder: &Location, layers: &[Arc<Layer>]) -> Option<PathBuf> {
+    let Location::Local(folder) = folder else { return None };
+    let folder = folder.canonicalize().ok()?;
+    let paths: HashSet<_> = layers.iter().flat_map(|layer| &layer.files).map(|file| folder.join(&file.path)).collect();
+    let entries = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
+    let open = entries("/proc".into()).flat_map(|process| entries(process.path().join("fd")));
+    let writing = open.filter(|link| link.metadata().is_ok_and(|link| !link.permissions().readonly()));
+    writing.filter_map(|link| link.path().read_link().ok()).find(|path| paths.contains(path))
+}
+
 fn compact_source(
     plan: &Arc<Plan>,
     index: usize,
@@ -219,14 +232,22 @@ fn compact_source(
     };
     let mut compaction =
         Compaction { new_records: layers[stay..].iter().map(|layer| layer.records).sum(), ..Compaction::default() };
+    if removes && let Some(path) = open_for_writing(location, &layers) {
+        let hint =
+            "whatever is still written to it would be lost: wait until it is closed, or leave out --remove-originals";
+        return Err(Error::refused(format!("a process has {} open for writing", path.display()), hint));
+    }
     let mut has_changed = stay < layers.len().max(last.1.layers.len());
     for (position, layer) in layers.iter_mut().enumerate().filter(|(_, layer)| removes && !layer.are_originals_removed)
     {
         // One that an earlier run has made may have come to harm since.
-        (position < stay).then(|| maker.verify(layer)).transpose()?;
+        if position < stay {
+            layer.bucket_files().try_for_each(|file| maker.verify_file(file))?;
+        }
         Arc::make_mut(layer).are_originals_removed = true;
         has_changed = true;
     }
+    has_changed.then(|| switch(&manifests, last, layers.clone())).transpose()?;
     if layers.iter().any(|layer| layer.are_originals_removed) {
         block_on(
             manifests
@@ -234,7 +255,6 @@ fn compact_source(
                 .replace(REMOVED, "The files of this folder have been compacted into this one, and removed.\n".into()),
         )?;
     }
-    has_changed.then(|| switch(&manifests, last, layers.clone())).transpose()?;
     if let Some(files) = files.as_mut().filter(|_| removes) {
         files.list()?;
         let present: Vec<_> = layers
@@ -274,6 +294,21 @@ pub fn compact(
     }
     let sources =
         (0..plan.sources.len()).filter(|&index| chosen.is_empty() || chosen.contains(&plan.sources[index].name));
+    for (index, own) in sources.clone().map(|index| (index, &plan.sources[index])) {
+        let rivals =
+            plan.sources.iter().enumerate().filter(|other| removes || sources.clone().any(|chosen| chosen == other.0));
+        let mut rivals = rivals.filter(|other| other.0 != index).map(|other| other.1);
+        let is_rival = |other: &&Source| {
+            own.originals().is_some() && other.originals() == own.originals() && other.copies.order != own.copies.order
+        };
+        if let Some(other) = rivals.find(is_rival) {
+            let message = format!(
+                "`{}` and `{}` read one folder, with another aggregate_id, version, filter or format",
+                own.name, other.name
+            );
+            return Err(Error::refused(message, "compact it for one of them with --source, and keep the originals"));
+        }
+    }
     let all = sources
         .filter_map(|index| compact_source(plan, index, removes, means, report).transpose())
         .collect::<Result<Vec<_>, _>>()?;
@@ -282,7 +317,7 @@ pub fn compact(
 
 /// Checks every file of a source's compacted archive. Gives how many there are, and a sentence for each fault.
 pub fn verify(plan: &Arc<Plan>, index: usize, means: &Means) -> Result<(u64, Vec<String>), Error> {
-    let is_folder = |location: &&foldline_plan::files::Location| !matches!(location, foldline_plan::files::Location::Local(path) if path.is_file());
+    let is_folder = |location: &&Location| !matches!(location, Location::Local(path) if path.is_file());
     let Some(location) = plan.sources[index].originals().filter(is_folder) else { return Ok((0, Vec::new())) };
     let (manifests, budget, mut faults) =
         (compacted::manifests(location, &Patience::default())?, means.budget(plan)?, Vec::new());
@@ -301,9 +336,7 @@ pub fn verify(plan: &Arc<Plan>, index: usize, means: &Means) -> Result<(u64, Vec
             .map_err(Error::from),
     )?;
     for layer in &layers {
-        let each = layer
-            .bucket_files()
-            .map(|file| note(block_on(manifests.verified(&file.path, &file.checksum)).map(drop).map_err(Error::from)));
+        let each = layer.bucket_files().map(|file| note(maker.verify_file(file)));
         if each.collect::<Result<Vec<_>, _>>()?.into_iter().all(|is_sound| is_sound) {
             note(maker.verify(layer))?;
         }

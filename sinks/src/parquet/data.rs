@@ -1,7 +1,7 @@
 //! Writes a table's data files: whole, as appended changes, or with changes merged into the files that they touch.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use arrow::datatypes::i256;
 use base64::Engine;
@@ -9,9 +9,9 @@ use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 use foldline_model::budget::{Budget, Share};
 use foldline_plan::files::segment;
 use foldline_plan::table::Table;
-use foldline_stores::block_on;
 use foldline_stores::manifest::{ChangeFiles, DataFile};
 use foldline_stores::series::{Series, checksum, token};
+use foldline_stores::{block_on, in_parallel};
 
 use super::encode::{self, Totals};
 use crate::{Changes, Delta, Run, SinkError, Spool};
@@ -30,28 +30,6 @@ pub(super) fn parse_path(path: &str) -> Option<(u64, &str)> {
 pub(super) fn parse_folder(name: &str) -> Option<u64> {
     let (number, token) = name.split_once('-').filter(|(number, token)| number.len() == 10 && token.len() == 16)?;
     u64::from_str_radix(token, 16).ok().and(number.parse().ok())
-}
-
-/// Does `work` for each item on up to `threads` threads, and gives the results in order.
-pub fn in_parallel<I: Send, T: Send, E: Send>(
-    items: Vec<I>,
-    threads: usize,
-    work: impl Fn(I) -> Result<T, E> + Sync,
-) -> Result<Vec<T>, E> {
-    let (threads, queue) = (threads.min(items.len()), Mutex::new(items.into_iter().enumerate()));
-    let next = || queue.lock().ok()?.next();
-    let share =
-        || std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect::<Result<Vec<_>, E>>();
-    let mut results = std::thread::scope(|scope| {
-        let others: Vec<_> = (1..threads).map(|_| scope.spawn(share)).collect();
-        let mut results = share()?;
-        for thread in others {
-            results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(results)
-    })?;
-    results.sort_by_key(|result| result.0);
-    Ok(results.into_iter().map(|result| result.1).collect())
 }
 
 /// Puts files into a folder of its own.

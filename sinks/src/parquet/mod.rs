@@ -27,12 +27,12 @@ use std::time::{Duration, Instant};
 use foldline_model::budget::Budget;
 use foldline_plan::sink::Folder;
 use foldline_plan::table::Table;
+use foldline_stores::in_parallel;
 use foldline_stores::manifest::{Cursor, Manifest, TableEntry};
 use foldline_stores::{Patience, Store, at_once, block_on, in_background};
 
 use self::compact::Compactor;
 use self::data::Writer;
-pub use self::data::in_parallel;
 use self::ledger::Ledger;
 use crate::{Connector, Epoch, SinkError};
 

@@ -9,8 +9,9 @@ use bytes::{Buf, Bytes};
 use foldline_model::records::Records;
 use foldline_model::{Arena, Datum, columns};
 use foldline_plan::files::Location;
-use foldline_stores::compacted::{BucketFile, KEY, bucket_of};
+use foldline_stores::compacted::{BucketFile, KEY, Sums, bucket_of};
 use foldline_stores::{File, Store, block_on};
+use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
 };
@@ -29,7 +30,7 @@ const KEPT_BYTES: usize = 1 << 30;
 
 /// Reads on the caller's thread.
 #[derive(Clone)]
-struct Direct(Arc<(Store, File, Option<std::fs::File>)>);
+struct Direct(Arc<(Store, File, Option<std::fs::File>, Sums)>);
 
 impl Length for Direct {
     fn len(&self) -> u64 {
@@ -45,24 +46,30 @@ impl ChunkReader for Direct {
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
-        let (store, file, local) = &*self.0;
+        let (store, file, local, sums) = &*self.0;
         let end = start
             .checked_add(length as u64)
             .filter(|end| *end <= file.bytes)
             .ok_or(ParquetError::EOF("it points outside itself".into()))?;
-        let Some(local) = local else {
-            return block_on(store.get_range(file, start..end))
-                .map_err(|error| ParquetError::General(error.to_string()));
+        let blocks = Sums::blocks(&(start..end), file.bytes);
+        let bytes = match local {
+            None => {
+                block_on(store.get_range(file, blocks)).map_err(|error| ParquetError::General(error.to_string()))?
+            }
+            Some(local) => {
+                let mut bytes = vec![0; (blocks.end - blocks.start) as usize];
+                local.read_exact_at(&mut bytes, blocks.start)?;
+                bytes.into()
+            }
         };
-        let mut bytes = vec![0; length];
-        local.read_exact_at(&mut bytes, start)?;
-        Ok(bytes.into())
+        sums.cut(&(start..end), bytes).ok_or_else(|| ParquetError::General(Sums::WRONG.into()))
     }
 }
 
 struct Indexed {
     metadata: ArrowReaderMetadata,
     selections: [Selection; 2],
+    sums: Sums,
 }
 
 impl Indexed {
@@ -112,40 +119,35 @@ impl Indexed {
     }
 }
 
+/// By the paths of their files, and their bytes in all.
 #[derive(Default)]
-pub(super) struct Indexes {
-    files: HashMap<String, Indexed>,
-    bytes: usize,
-}
+pub(super) struct Indexes(Mutex<(HashMap<String, Arc<Indexed>>, usize)>);
 
 impl Indexes {
-    fn load(&mut self, opened: &Opened, file: &Direct) -> Result<&Indexed, SourceError> {
-        let (store, listed, _) = &*file.0;
-        if !self.files.contains_key(&listed.path) {
-            let footer = parsing(store, listed, || ParquetMetaDataReader::new().parse_and_finish(file))?;
-            let plain = parsing(store, listed, || arrow_metadata(footer.clone()))?;
-            let selections = [Selection::of(vec![KEY], &plain), opened.raw(&plain, false)?];
-            let leaves = (0..plain.parquet_schema().num_columns())
-                .filter(|&leaf| leaf == KEY || selections[1].mask.leaf_included(leaf));
-            let reader =
-                ParquetMetaDataReader::new_with_metadata(footer).with_page_index_policy(PageIndexPolicy::Optional);
-            let mut reader = reader
-                .with_column_index_mask(ColumnChunkMask::columns([KEY]))
-                .with_offset_index_mask(ColumnChunkMask::columns(leaves));
-            let metadata = parsing(store, listed, || {
-                reader.read_page_indexes(file).and_then(|()| arrow_metadata(reader.finish()?))
-            })?;
-            if self.bytes > KEPT_BYTES {
-                *self = Indexes::default();
-            }
-            self.bytes += metadata.metadata().memory_size();
-            self.files.insert(listed.path.clone(), Indexed { metadata, selections });
+    fn load(&self, opened: &Opened, file: &Direct) -> Result<Arc<Indexed>, SourceError> {
+        let (store, listed, _, sums) = &*file.0;
+        let footer = parsing(store, listed, || ParquetMetaDataReader::new().parse_and_finish(file))?;
+        let plain = parsing(store, listed, || arrow_metadata(footer.clone()))?;
+        let selections = [Selection::of(vec![KEY], &plain), opened.raw(&plain, false)?];
+        let leaves = (0..plain.parquet_schema().num_columns())
+            .filter(|&leaf| leaf == KEY || selections[1].mask.leaf_included(leaf));
+        let reader = ParquetMetaDataReader::new_with_metadata(footer).with_page_index_policy(PageIndexPolicy::Optional);
+        let mut reader = reader
+            .with_column_index_mask(ColumnChunkMask::columns([KEY]))
+            .with_offset_index_mask(ColumnChunkMask::columns(leaves));
+        let metadata =
+            parsing(store, listed, || reader.read_page_indexes(file).and_then(|()| arrow_metadata(reader.finish()?)))?;
+        let (indexed, mut kept) = (Arc::new(Indexed { metadata, selections, sums: sums.clone() }), self.0.lock());
+        if kept.1 > KEPT_BYTES {
+            *kept = Default::default();
         }
-        Ok(&self.files[&listed.path])
+        kept.1 += indexed.metadata.metadata().memory_size() + sums.0.len();
+        kept.0.insert(listed.path.clone(), indexed.clone());
+        Ok(indexed)
     }
 
     fn find_in(
-        &mut self,
+        &self,
         opened: &Opened,
         file: &BucketFile,
         id: &[u8],
@@ -158,8 +160,11 @@ impl Indexes {
         } else {
             None
         };
-        let direct = Direct(Arc::new((store.clone(), listed.clone(), local)));
-        let indexed = self.load(opened, &direct)?;
+        let known = self.0.lock().0.get(&file.path).cloned();
+        let sums =
+            known.as_ref().map_or_else(|| block_on(Sums::load(store, &file.path)), |known| Ok(known.sums.clone()))?;
+        let direct = Direct(Arc::new((store.clone(), listed.clone(), local, sums)));
+        let indexed = known.map_or_else(|| self.load(opened, &direct), Ok)?;
         for group in 0..indexed.metadata.metadata().num_row_groups() {
             let (rows, selection) =
                 (parsing(store, &listed, || indexed.find(&direct, group, id))?, &indexed.selections[1]);
@@ -181,7 +186,7 @@ impl Indexes {
     }
 
     /// In source order. Only those of the `wanted` originals, if that is given.
-    pub fn find(&mut self, opened: &Opened, id: &str, wanted: Option<&[bool]>) -> Result<Vec<Records>, SourceError> {
+    pub fn find(&self, opened: &Opened, id: &str, wanted: Option<&[bool]>) -> Result<Vec<Records>, SourceError> {
         let (buckets, mut found) = (&opened.layer.buckets, Vec::new());
         for file in buckets[bucket_of(id.as_bytes(), buckets.len())].iter() {
             self.find_in(opened, file, id.as_bytes(), wanted, &mut found)?;

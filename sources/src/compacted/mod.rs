@@ -17,15 +17,18 @@ use foldline_plan::source::Source;
 use foldline_stores::compacted::{self, BucketFile, Layer, Manifest};
 use foldline_stores::position::BucketPosition;
 use foldline_stores::series::Series;
-use foldline_stores::{Patience, ReadAhead, Store, block_on};
+use foldline_stores::{Patience, ReadAhead, Store, block_on, in_parallel};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use self::columns::Opened;
 use self::lookup::Indexes;
 use self::stream::Manner;
-use crate::ranged::Ranged;
 use crate::{Chunk, Piece, SourceError, Take, Ticket};
+
+/// A look-up waits for one read after another, so several are under way at once.
+const LOOK_UP_THREADS: usize = 8;
+const LOOK_UPS_FOR_A_THREAD: usize = 6;
 
 /// Parses records that have only their original columns.
 pub(crate) type Expand = Arc<dyn Fn(Records) -> Result<Records, SourceError> + Send + Sync>;
@@ -48,6 +51,8 @@ pub struct Compacted {
     /// The number of the manifest, and those of its layers that are sorted as the source would have them.
     number: u64,
     layers: Vec<Arc<Opened>>,
+    /// The others.
+    pub(crate) unfit: Vec<Arc<Layer>>,
     indexes: Indexes,
     /// Where an earlier run stopped inside a layer.
     pub(crate) from: Option<BucketPosition>,
@@ -82,6 +87,7 @@ impl Compacted {
             order,
             number: 0,
             layers: Vec::new(),
+            unfit: Vec::new(),
             indexes,
             from: None,
             is_deferred: false,
@@ -96,14 +102,16 @@ impl Compacted {
             return Ok(());
         }
         let (number, manifest): (_, Manifest) = block_on(self.manifests.latest())?.unwrap_or_default();
-        let fits = |layer: &Arc<Layer>| self.is_whole || layer.copies.order == self.order;
-        if manifest.layers.iter().any(|layer| !fits(layer) && layer.are_originals_removed) {
-            let cause =
-                "it was sorted by another aggregate_id, version, filter or format, and its originals have been removed";
-            return Err(self.refusal(cause, "run `foldline compact` with this pipeline file"));
+        if number == 0 && block_on(self.manifests.store.get(compacted::REMOVED))?.is_some() {
+            return Err(self.refusal(
+                "its manifest is missing, and its originals have been removed",
+                "restore the folder `manifests` from a backup",
+            ));
         }
-        self.layers =
-            manifest.layers.into_iter().filter(fits).map(|layer| Opened::new(layer, &self.reading).into()).collect();
+        let layers: Vec<_>;
+        (layers, self.unfit) =
+            manifest.layers.into_iter().partition(|layer| self.is_whole || layer.copies.order == self.order);
+        self.layers = layers.into_iter().map(|layer| Opened::new(layer, &self.reading).into()).collect();
         self.number = number;
         Ok(())
     }
@@ -127,10 +135,13 @@ impl Compacted {
         }
     }
 
-    /// One aggregate's records in all layers, in source order.
-    pub fn find(&mut self, id: &str) -> Result<Vec<Records>, SourceError> {
-        let found = self.layers.iter().map(|opened| self.indexes.find(opened, id, None));
-        Ok(found.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    /// For each of these aggregates, its records in all layers, in source order.
+    pub fn find(&self, ids: Vec<&str>) -> Result<Vec<Vec<Records>>, SourceError> {
+        let threads = ids.len().div_ceil(LOOK_UPS_FOR_A_THREAD).min(LOOK_UP_THREADS);
+        in_parallel(ids, threads, |id| {
+            let found = self.layers.iter().map(|opened| self.indexes.find(opened, id, None));
+            Ok(found.collect::<Result<Vec<_>, SourceError>>()?.into_iter().flatten().collect())
+        })
     }
 
     /// Reads a layer that stands for `size` of the source: all of it, or the records of the `wanted` originals.
@@ -201,7 +212,7 @@ impl Compacted {
         })?;
         let (file, group) = (ticket.file(), ticket.group);
         Ok(async move {
-            let ranged = Ranged::open(&opened.reading.store, &file).await?;
+            let ranged = opened.open(&file).await?;
             let ranged =
                 ranged.ok_or_else(|| crate::ranged::unreadable(&opened.reading.store, &file, "it has no rows"))?;
             opened.chunk(ranged, group, Manner::Raw, 0).await

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use foldline_model::records::{Originals, Records};
-use foldline_stores::compacted::BucketFile;
+use foldline_stores::compacted::{BucketFile, Sums};
 use foldline_stores::{File, block_on};
 use futures::FutureExt;
 
@@ -35,6 +35,10 @@ pub(super) fn listed(file: &BucketFile) -> File {
 type Fetched = OnceLock<Result<Vec<(Arc<Records>, ArrayRef)>, String>>;
 
 impl Opened {
+    pub async fn open(&self, file: &File) -> Result<Option<Arc<Ranged>>, SourceError> {
+        Ranged::open(&self.reading.store, file, Some(Sums::load(&self.reading.store, &file.path).await?)).await
+    }
+
     fn fetch(&self, file: &Arc<Ranged>, group: usize) -> Result<Vec<(Arc<Records>, ArrayRef)>, SourceError> {
         let selection = self.raw(&file.metadata, true)?;
         let each = |batch: Result<RecordBatch, SourceError>| {
@@ -83,7 +87,7 @@ impl Opened {
         manner: Manner,
         size: u64,
     ) -> Result<Vec<Request<Option<Chunk>>>, SourceError> {
-        let opened = Ranged::open(&self.reading.store, &listed(&file)).await?;
+        let opened = self.open(&listed(&file)).await?;
         let Some(opened) = opened.filter(|opened| opened.groups().iter().sum::<u64>() == file.rows) else {
             return Err(crate::ranged::unreadable(
                 &self.reading.store,

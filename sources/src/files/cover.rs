@@ -26,20 +26,32 @@ impl Cover {
         present: Vec<SourceFile>,
         is_wanted: &dyn Fn(&str) -> bool,
     ) -> Result<(Cover, Vec<SourceFile>), SourceError> {
-        let by_path: HashMap<_, _> = present.iter().map(|file| (&file.path, file)).collect();
+        let mut by_path: HashMap<_, _> = present.iter().map(|file| (&file.path, file)).collect();
+        let is_gone = |file: &SourceFile| is_wanted(&file.path) && !by_path.contains_key(&file.path);
+        if compacted.unfit.iter().any(|layer| layer.are_originals_removed || layer.files.iter().any(is_gone)) {
+            let cause =
+                "it was sorted by another aggregate_id, version, filter or format, and originals have been removed";
+            return Err(compacted.refusal(cause, "run `foldline compact` with this pipeline file"));
+        }
         let (mut cover, mut files) = (Cover::default(), Vec::new());
         for (index, layer) in compacted.layers().enumerate() {
             for (position, file) in layer.files.iter().enumerate().filter(|(_, file)| is_wanted(&file.path)) {
-                if by_path.get(&file.path).is_none_or(|now| *now == file) {
-                    cover.0.insert(file.clone(), (index, position));
-                    files.push(file.clone());
-                } else if layer.are_originals_removed {
-                    let cause = format!("{} has the name of another file, which was compacted and removed", file.path);
-                    return Err(compacted.refusal(cause, "give the new file another name"));
+                match by_path.remove(&file.path).filter(|now| *now != file) {
+                    None => {
+                        cover.0.insert(file.clone(), (index, position));
+                        files.push(file.clone());
+                    }
+                    Some(_) if layer.are_originals_removed => {
+                        let cause =
+                            format!("{} has the name of another file, which was compacted and removed", file.path);
+                        return Err(compacted.refusal(cause, "give the new file another name"));
+                    }
+                    // A file that has changed keeps its place.
+                    Some(now) => files.push(now.clone()),
                 }
             }
         }
-        files.extend(present.iter().filter(|file| !cover.0.contains_key(*file)).cloned());
+        files.extend(present.iter().filter(|file| by_path.contains_key(&file.path)).cloned());
         Ok((cover, files))
     }
 

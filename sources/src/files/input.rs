@@ -86,8 +86,15 @@ impl Input {
     }
 
     pub fn records(&self, batch: RecordBatch, positions: Positions) -> Result<Records, SourceError> {
-        let batch =
-            self.partitions.add_to(batch, self.format == Format::Json).map_err(|error| self.unreadable(error))?;
+        let is_json = self.format == Format::Json;
+        let batch = match &positions {
+            Positions::Scattered(origins, places) => {
+                let files: Vec<_> = origins.iter().map(|origin| Partitions::of(&origin.file, &self.needs)).collect();
+                Partitions::add_to(&files, |row| places[row].0 as usize, batch, is_json)
+            }
+            _ => Partitions::add_to(std::slice::from_ref(&self.partitions), |_| 0, batch, is_json),
+        };
+        let batch = batch.map_err(|error| self.unreadable(error))?;
         Ok(Records::new(self.origin.clone(), batch, positions))
     }
 

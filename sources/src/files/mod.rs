@@ -69,8 +69,7 @@ pub fn is_damage(detail: &str) -> bool {
 /// What the texts of two files must share to be parsed alike.
 pub fn dialect(source: &Source, path: &str) -> String {
     let Medium::Files(files) = &source.medium else { return String::new() };
-    let partitions = partition::Partitions::of(path, &source.needs);
-    format!("{:?} {} {partitions:?}", files.format.or(listing::kind(path).0), csv::delimiter(files, path))
+    format!("{:?} {}", files.format.or(listing::kind(path).0), csv::delimiter(files, path))
 }
 
 /// A flaw that the records have already is their damage.

@@ -12,7 +12,7 @@ use crate::{Chunk, SourceError, Ticket};
 
 /// One request for each row group, or just for the `only` one. Where the input is deferred, each gives a ticket.
 pub(super) async fn requests(input: Arc<Input>, only: Option<usize>) -> Result<Vec<Request<Fetched>>, SourceError> {
-    let Some(file) = Ranged::open(&input.store, &input.file).await? else { return Ok(Vec::new()) };
+    let Some(file) = Ranged::open(&input.store, &input.file, None).await? else { return Ok(Vec::new()) };
     let names: Vec<_> = file.metadata.schema().fields().iter().map(|field| field.name().clone()).collect();
     let selected = input.select(&names)?;
     let mask = match input.needs.whole_record {

@@ -1,5 +1,6 @@
 //! Columns that exist only in the names of folders, as in `region=eu/part-0.parquet`.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray, RecordBatch};
@@ -9,7 +10,6 @@ use foldline_model::types::{self, fold_case};
 use foldline_plan::binding::Needs;
 
 /// The wanted ones of one file. A column of the file itself comes first.
-#[derive(Debug)]
 pub(super) struct Partitions(Vec<(String, Option<Vec<u8>>)>);
 
 impl Partitions {
@@ -28,24 +28,30 @@ impl Partitions {
     }
 
     /// Adds the columns that the batch lacks. With `fill_nulls`, for JSON, so are the members that a record lacks.
-    pub fn add_to(&self, mut batch: RecordBatch, fill_nulls: bool) -> Result<RecordBatch, ArrowError> {
-        for (name, value) in &self.0 {
+    /// `file_of` gives each row's position in `files`.
+    pub fn add_to(
+        files: &[Partitions],
+        file_of: impl Fn(usize) -> usize,
+        mut batch: RecordBatch,
+        fill_nulls: bool,
+    ) -> Result<RecordBatch, ArrowError> {
+        let mut known = HashSet::new();
+        for name in files.iter().flat_map(Partitions::names).filter(|name| known.insert(*name)) {
+            let values: Vec<_> =
+                files.iter().map(|file| file.0.iter().find(|own| own.0 == *name)?.1.as_deref()).collect();
             let (schema, mut columns, rows) = batch.into_parts();
-            let mut fields = schema.fields().to_vec();
+            let (mut fields, values) = (schema.fields().to_vec(), (0..rows).map(|row| values[file_of(row)]));
             match fields.iter().position(|field| fold_case(field.name()) == *name) {
                 Some(own) if fill_nulls && *fields[own].data_type() == types::TEXT => {
-                    let cells =
-                        columns[own].as_string::<i32>().iter().map(|cell| cell.map(str::as_bytes).or(value.as_deref()));
-                    columns[own] = Arc::new(cells.collect::<BinaryArray>());
+                    let cells = columns[own].as_string::<i32>().iter().zip(values);
+                    columns[own] =
+                        Arc::new(cells.map(|(cell, value)| cell.map(str::as_bytes).or(value)).collect::<BinaryArray>());
                     fields[own] = types::field(name, DataType::Binary);
                 }
                 Some(_) => {}
                 None => {
                     fields.insert(0, types::field(name, DataType::Binary));
-                    columns.insert(
-                        0,
-                        Arc::new(std::iter::repeat_n(value.as_deref(), rows).collect::<BinaryArray>()) as ArrayRef,
-                    );
+                    columns.insert(0, Arc::new(values.collect::<BinaryArray>()) as ArrayRef);
                 }
             }
             batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
