@@ -1,6 +1,5 @@
 //! `foldline rebuild`, `diff`, `promote`, `rollback` and `generations`.
 
-use std::io::Read;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -103,19 +102,8 @@ fn open(file: &PipelineFile) -> Result<Generations, Box<dyn std::error::Error>> 
 
 impl Gate {
     fn accepted(&self) -> Result<Vec<String>, String> {
-        let mut text = String::new();
-        if let Some(path) = &self.accept_file {
-            let read = std::fs::File::open(path).and_then(|file| {
-                encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(file).read_to_string(&mut text)
-            });
-            read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        }
-        let names = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .map(String::from)
-            .chain(self.accept.iter().cloned());
+        let listed = self.accept_file.as_deref().map(foldline::list::read).transpose()?;
+        let names = listed.into_iter().flatten().chain(self.accept.iter().cloned());
         let check = |name: String| match name.contains(':') {
             true => Ok(name),
             false => Err(format!(

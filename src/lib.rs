@@ -10,6 +10,8 @@
 //! ```
 
 pub mod generate;
+#[doc(hidden)]
+pub mod list;
 
 pub use foldline_pipelines::inspect::{Inspection, Reject};
 pub use foldline_pipelines::{

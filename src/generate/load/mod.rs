@@ -7,7 +7,6 @@ mod client;
 mod settings;
 
 use std::cell::RefCell;
-use std::io::Read;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -288,14 +287,8 @@ async fn drive(load: Rc<Load>, token: Option<&str>) -> Result<(), String> {
 /// Fails if the service does not take the commands that come before the clock starts.
 pub fn run(settings: Settings, token: Option<&str>) -> Result<Report, String> {
     let orders = settings.orders as usize;
-    let mut ids = String::new();
-    if let Some(path) = &settings.old_orders {
-        let read = std::fs::File::open(path).and_then(|file| {
-            encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(file).read_to_string(&mut ids)
-        });
-        read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    }
-    let ids = ids.lines().rev().map(str::trim).filter(|id| !id.is_empty()).map(String::from).collect();
+    let ids = settings.old_orders.as_deref().map(crate::list::read).transpose()?;
+    let ids = ids.into_iter().flatten().rev().collect();
     let load = Rc::new(Load {
         old_orders: RefCell::new((ids, Dice::new(settings.seed, "old orders"))),
         dice: RefCell::new((Dice::new(settings.seed, "load"), 0)),
