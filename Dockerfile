@@ -1,7 +1,7 @@
 # docker build --tag foldline .
 # Add --build-arg FEATURES=gcs,azure for those stores.
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends cmake g++ libssl-dev make pkg-config zlib1g-dev \
     && rm -rf /var/lib/apt/lists/*

@@ -48,3 +48,12 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations: { summary: "The outbox of {{ $labels.pipeline }} is not being published. Is a relay running?" }
+      - alert: FoldlineSagasStuck
+        expr: foldline_sagas_stuck > 0
+        labels: { severity: page }
+        annotations: { summary: "{{ $value }} of {{ $labels.saga }} wait for a person. See `foldline sagas`." }
+      - alert: FoldlineSagasNotStarted
+        expr: foldline_saga_step_oldest_seconds{step=""} > 60 and on (pipeline, saga) foldline_sagas_stuck == 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.saga }} is over a minute behind its triggers. Raise its `concurrency`, or add a runner." }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use foldline::{Cluster, Means, generate};
+use foldline_commands::saga::Share;
 use foldline_model::budget::Budget;
 use foldline_model::limits::WORKERS;
 use foldline_plan::files::Location;
@@ -90,6 +91,10 @@ pub enum Command {
     Audit(Auditing),
     /// Show the outbox's backlog and dead letters, or have events published again
     Outbox(Relaying),
+    /// List the open sagas and reactions, or show, retry or resolve one
+    Sagas(crate::sagas::Asking),
+    /// Run the payment service of the marketplace example, until it is killed
+    Payments(crate::payments::Settings),
     #[command(flatten)]
     Recover(crate::recovery::Recovery),
     /// Say what is behind or stuck, since when and why
@@ -147,6 +152,8 @@ pub enum Role {
     Projector,
     /// Publishes the outbox
     Relay,
+    /// Runs sagas and reactions, and sends their effects
+    Saga,
 }
 
 #[derive(Args)]
@@ -164,16 +171,24 @@ pub struct Serving {
     /// Where other processes redirect the commands of its partitions [default: the address that it listens on]
     #[arg(long, value_name = "URL", value_parser = service_url)]
     pub advertise: Option<String>,
+    /// As runner I of N, from 0: take that share of the sagas at once, and the others once they are overdue
+    #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = share)]
+    pub share: Share,
     /// Answer anyone, on any address, although the pipeline has no tokens
     #[arg(long)]
     pub allow_unauthenticated: bool,
 }
 
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
+fn share(text: &str) -> Result<Share, &'static str> {
+    let numbers = text.split_once('/').and_then(|(index, of)| index.trim().parse().ok().zip(of.trim().parse().ok()));
+    numbers.filter(|(index, of)| index < of).map(|(index, of)| Share { index, of }).ok_or("write it as in 0/2 or 1/2")
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
     text.replace("localhost:", "127.0.0.1:").parse().map_err(|_| "write it as in 127.0.0.1:8080")
 }
 
-fn service_url(text: &str) -> Result<String, &'static str> {
+pub fn service_url(text: &str) -> Result<String, &'static str> {
     let url =
         url::Url::parse(text).ok().filter(|url| url.scheme().starts_with("http") && !url.authority().contains('@'));
     url.map(|url| url.as_str().trim_end_matches('/').into()).ok_or("write it as in http://10.0.0.1:8080")
@@ -285,7 +300,7 @@ pub enum Operation {
     },
 }
 
-fn reason(text: &str) -> Result<String, &'static str> {
+pub fn reason(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_string()).filter(|text| !text.is_empty()).ok_or("a reason may not be empty")
 }
 

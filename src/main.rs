@@ -10,9 +10,11 @@ mod metrics;
 mod monitor;
 mod operate;
 mod outbox;
+mod payments;
 mod process;
 mod recovery;
 mod report;
+mod sagas;
 mod serve;
 mod status;
 
@@ -113,6 +115,8 @@ fn run(command: Command) -> Outcome {
         }
         Command::Audit(auditing) => audit::run(auditing),
         Command::Outbox(relaying) => outbox::run(relaying),
+        Command::Sagas(asking) => sagas::run(asking),
+        Command::Payments(settings) => payments::run(settings),
         Command::Operate(operation) => operate::run(operation),
         Command::Gen(Generator::Orders { dir, settings, json }) => {
             let location = location(&dir)?;

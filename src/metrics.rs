@@ -11,11 +11,6 @@ use prometheus_client::registry::Registry;
 #[derive(Debug)]
 struct Metrics(Status);
 
-/// The library writes a label's value as it is given.
-fn escaped(value: &str) -> String {
-    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
-}
-
 fn age(since: Option<i64>) -> f64 {
     since.map_or(0.0, |since| (health::now() - since).max(0) as f64 / 1000.0)
 }
@@ -31,7 +26,7 @@ fn gauges<'a>(
     let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
     values
         .into_iter()
-        .try_for_each(|(text, value)| family.encode_family(&[(label, escaped(text))])?.encode_gauge(&value))
+        .try_for_each(|(text, value)| family.encode_family(&[(label, text.as_str())])?.encode_gauge(&value))
 }
 
 fn histogram(out: &mut DescriptorEncoder, name: &str, help: &str, times: &Distribution) -> fmt::Result {
@@ -129,12 +124,10 @@ impl Collector for Metrics {
     }
 }
 
-pub fn text(status: Status, meters: Option<&foldline_commands::Meters>) -> String {
-    let mut registry = Registry::with_prefix_and_labels(
-        "foldline",
-        [("pipeline".into(), escaped(&status.pipeline).into())].into_iter(),
-    );
-    meters.iter().for_each(|meters| meters.register(&mut registry));
+pub fn text(status: Status, register: &dyn Fn(&mut Registry)) -> String {
+    let mut registry =
+        Registry::with_prefix_and_labels("foldline", [("pipeline".into(), status.pipeline.clone().into())].into_iter());
+    register(&mut registry);
     registry.register_collector(Box::new(Metrics(status)));
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");

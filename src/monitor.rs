@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldline::health::{Health, Status};
-use foldline_commands::Meters;
 use hyper::StatusCode;
+use prometheus_client::registry::Registry;
 
 use crate::http::{self, Problem, Response};
 
@@ -26,8 +26,9 @@ pub fn status(status: &Status) -> Response {
     http::json(StatusCode::OK, serde_json::to_string(status).unwrap_or_default())
 }
 
-pub fn metrics(status: Status, meters: Option<&Meters>) -> Response {
-    http::respond(StatusCode::OK, OPEN_METRICS, crate::metrics::text(status, meters))
+/// `register` adds those of the write side.
+pub fn metrics(status: Status, register: &dyn Fn(&mut Registry)) -> Response {
+    http::respond(StatusCode::OK, OPEN_METRICS, crate::metrics::text(status, register))
 }
 
 /// Serves a run's endpoints for as long as the process lives.
@@ -37,7 +38,7 @@ pub fn listen(address: SocketAddr, health: Arc<Health>) -> Result<SocketAddr, St
             "/health" => Ok(http::respond(StatusCode::OK, TEXT, "alive\n")),
             "/ready" => Ok(ready(&health.status())),
             "/status" => Ok(status(&health.status())),
-            "/metrics" => Ok(metrics(health.status(), None)),
+            "/metrics" => Ok(metrics(health.status(), &|_| {})),
             _ => {
                 Err(Problem::new(StatusCode::NOT_FOUND, "no_route", "there are /health, /ready, /status and /metrics"))
             }

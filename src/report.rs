@@ -100,8 +100,15 @@ pub fn checked(path: &Path, plan: &Plan) -> String {
         count(plan.reconciliations.len() as u64, "reconciliation", "reconciliations"),
         count(plan.sinks.len() as u64, "sink", "sinks"),
     ];
-    let commands = plan.service.log.map(|_| count(plan.service.commands.len() as u64, "command", "commands"));
-    format!("{} has no mistakes: {}", path.display(), parts.into_iter().chain(commands).collect::<Vec<_>>().join(", "))
+    let reactions = plan.service.sagas.iter().filter(|saga| saga.is_reaction).count();
+    let written = [
+        (plan.service.commands.iter().filter(|command| command.has_routes()).count(), "command", "commands"),
+        (plan.service.sagas.len() - reactions, "saga", "sagas"),
+        (reactions, "reaction", "reactions"),
+    ];
+    let written =
+        written.into_iter().filter(|own| own.0 > 0).map(|(number, one, many)| count(number as u64, one, many));
+    format!("{} has no mistakes: {}", path.display(), parts.into_iter().chain(written).collect::<Vec<_>>().join(", "))
 }
 
 pub fn loaded(report: &Report) -> String {

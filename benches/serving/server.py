@@ -92,7 +92,7 @@ def serve(config: Path, data: Path, roles: str | None) -> Iterator[Server]:
             process.terminate()
             if process.wait(PATIENCE) != 0:
                 raise SystemExit(f"foldline serve exited with {process.returncode}")
-        except (Exception, SystemExit):
+        except Exception, SystemExit:
             print(*logged.read_text(errors="replace").splitlines()[-20:], sep="\n", file=sys.stderr)
             raise
         finally:

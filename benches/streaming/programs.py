@@ -45,5 +45,5 @@ def librdkafka_counter() -> Path | None:
         output(["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, *channel, "librdkafka"])
     if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
         library = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lrdkafka"]
-        output(["cc", "-O2", "-pthread", source, "-o", program, *library])
+        output(["cc", "-std=gnu23", "-O2", "-pthread", source, "-o", program, *library])
     return program

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub type Answer = Result<Receipt, Refusal>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +56,7 @@ impl FromStr for Position {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reason {
     Invalid,
     TooLarge,
@@ -109,7 +111,7 @@ impl Reason {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
     pub reason: Reason,
     /// It never quotes a sensitive field.

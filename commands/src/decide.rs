@@ -1,14 +1,17 @@
 //! A command and its aggregate's state give events, or a refusal. Nothing here does I/O.
 
+use arrow::datatypes::FieldRef;
 use foldline_model::expr::Scope;
+use foldline_model::json::Members;
 use foldline_model::{Arena, Datum, render};
 use foldline_plan::Plan;
-use foldline_plan::command::Creates;
-use foldline_stores::log::{self, Event, Metadata};
+use foldline_plan::command::{Creates, Sender};
+use foldline_stores::log::{self, Event, Metadata, Trigger};
 
 use crate::aggregates::{Aggregates, State};
 use crate::answer::{Reason, Refusal};
 use crate::front::{Job, Order};
+use crate::saga::trigger;
 
 /// Of one event's payload. With its envelope it fits a Kafka message of the default size.
 const PAYLOAD_BYTES: usize = 768 << 10;
@@ -57,8 +60,18 @@ pub(crate) fn decide(
         }
     }
 
-    let mut events = Vec::with_capacity(command.emits.len());
-    for emit in &command.emits {
+    // Each event's position among the aggregate's, its payload, and the values of its fields where those are known.
+    let mut drafts = Vec::with_capacity(command.emits.len());
+    if command.sender == Sender::Recorder {
+        let mut given = order.fields.iter().filter_map(Datum::as_bytes);
+        while let Some((name, payload)) = given.next().zip(given.next()) {
+            let event =
+                aggregate.events.iter().position(|own| own.name.as_ref().is_some_and(|it| it.as_bytes() == name));
+            let event = event.ok_or_else(|| refuse(format!("a saga has no event {}", render::excerpt(name))))?;
+            drafts.push((event, render::escape_invalid(payload), None));
+        }
+    }
+    for emit in command.emits.iter().filter(|_| command.sender != Sender::Recorder) {
         let rule = &aggregate.events[emit.event];
         let event_type = rule.name.as_deref().unwrap_or_default();
         match emit.when.as_ref().map(|condition| condition.evaluate(&scope)) {
@@ -68,15 +81,22 @@ pub(crate) fn decide(
             }
             _ => continue,
         }
-        let values = arena.collect(emit.payload.iter().map(|value| value.evaluate(&scope)));
+        let values = &*arena.collect(emit.payload.iter().map(|value| value.evaluate(&scope)));
         if let Some((field, why)) =
-            rule.fields.iter().zip(&*values).find_map(|(field, value)| Some((field, value.as_error()?)))
+            rule.fields.iter().zip(values).find_map(|(field, value)| Some((field, value.as_error()?)))
         {
             return Err(fail(format!("{event_type}.{} cannot be computed", field.name()), why));
         }
         let mut payload = String::with_capacity(128);
-        let members = rule.fields.iter().zip(&*values).filter(|member| !member.1.is_null());
+        let members = rule.fields.iter().zip(values).filter(|member| !member.1.is_null());
         render::object(members.map(|(field, value)| (field.name(), *value, field.data_type())), &mut payload);
+        drafts.push((emit.event, payload, Some(values)));
+    }
+
+    let mut events = Vec::with_capacity(drafts.len());
+    for (event, payload, _) in &mut drafts {
+        let rule = &aggregate.events[*event];
+        let event_type = rule.name.as_deref().unwrap_or_default();
         if payload.len() > PAYLOAD_BYTES {
             return Err(Reason::TooLarge
                 .because(format!("{event_type} would be larger than the limit of {} KiB", PAYLOAD_BYTES >> 10)));
@@ -90,7 +110,7 @@ pub(crate) fn decide(
             event_type: event_type.into(),
             schema_version: rule.schema.unwrap_or(1),
             occurred_at: time,
-            payload,
+            payload: std::mem::take(payload),
             metadata: Metadata {
                 command_id: command_id.clone(),
                 actor: actor.clone(),
@@ -107,8 +127,29 @@ pub(crate) fn decide(
     metadata.request_digest.clone_from(&job.metadata.request_digest);
 
     let mut after = state.clone();
-    match aggregates.fold(command.aggregate, &mut after, &events) {
-        Ok(()) => Ok((events, after)),
-        Err((index, why)) => Err(fail(format!("the rule of {} does not take it", events[index].event_type), &why)),
+    if let Err((index, why)) = aggregates.fold(command.aggregate, &mut after, &events) {
+        return Err(fail(format!("the rule of {} does not take it", events[index].event_type), &why));
     }
+    for saga in plan.service.sagas.iter().filter(|saga| saga.trigger.aggregate == command.aggregate) {
+        for (event, (_, _, values)) in events.iter_mut().zip(&drafts).filter(|own| own.1.0 == saga.trigger.event) {
+            let values =
+                values.unwrap_or_else(|| read_fields(&aggregate.events[saga.trigger.event].fields, event, arena));
+            match trigger::mark(saga, event, values, &after.cells, arena) {
+                Ok(()) => {}
+                // What a runner records has happened. It is the saga to be set off that must wait for a person.
+                Err((_, input)) if command.sender == Sender::Recorder => {
+                    event.metadata.triggers.push(Trigger { name: saga.name.clone(), id: None, input });
+                }
+                Err((what, why)) => return Err(fail(what, &why)),
+            }
+        }
+    }
+    Ok((events, after))
+}
+
+/// Of an event that has been folded, and so can be read.
+fn read_fields<'a>(fields: &[FieldRef], event: &Event, arena: &'a Arena) -> &'a [Datum<'a>] {
+    let values = arena.repeat(Datum::Null, fields.len());
+    Members::of(fields).map(|members| members.read(arena.bytes(event.payload.as_bytes()), values, arena));
+    values
 }

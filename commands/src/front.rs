@@ -13,7 +13,7 @@ use foldline_stores::log::{self, Log, Metadata, Stream, audit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::answer::{self, Answer, Reason, Refusal};
-use crate::input::{Reader, digest, digest_text};
+use crate::input::{Reader, digest, digest_text, key_digest};
 use crate::writer::Writer;
 use crate::{Logs, Meters, upkeep};
 
@@ -127,7 +127,7 @@ pub struct Front {
     broken: Arc<AtomicUsize>,
 }
 
-fn check_name<'a>(what: &str, name: &'a str) -> Result<&'a str, Refusal> {
+pub(crate) fn check_name<'a>(what: &str, name: &'a str) -> Result<&'a str, Refusal> {
     match (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(char::is_control) {
         true => Ok(name),
         false => {
@@ -214,7 +214,7 @@ impl Front {
             }
             None => log::new_id(log::now()),
         });
-        job.metadata.idempotency_key = key.as_ref().map(|key| digest_text(&[kind, id, key]));
+        job.metadata.idempotency_key = key.as_ref().map(|key| key_digest(kind, id, key));
         let (stream, is_new) =
             (Stream { kind: kind.clone(), id: id.as_str().into() }, call.aggregate_id.is_none() && key.is_none());
         Ok(Order { stream, is_new, is_throttled: call.is_throttled, fields: input.fields, expected_version })

@@ -7,7 +7,7 @@ use foldline_model::json::Members;
 use foldline_model::render::{self, excerpt};
 use foldline_model::types::{self, BIGINT, TEXT};
 use foldline_model::{Arena, Datum, Row};
-use foldline_plan::command::{Command, EXPECTED_VERSION, IDEMPOTENCY_KEY};
+use foldline_plan::command::{Command, EXPECTED_VERSION, IDEMPOTENCY_KEY, Sender};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -63,6 +63,26 @@ pub(crate) fn digest(parts: &[&str]) -> [u8; 16] {
 
 pub(crate) fn digest_text(parts: &[&str]) -> String {
     URL_SAFE_NO_PAD.encode(digest(parts))
+}
+
+/// What the log keeps of an idempotency key.
+pub(crate) fn key_digest(stream_type: &str, stream_id: &str, key: &str) -> String {
+    digest_text(&[stream_type, stream_id, key])
+}
+
+/// Reads a body that is the events themselves. Its fields are each one's type and payload, in turn.
+fn read_events(body: &[u8]) -> Result<Input, String> {
+    #[derive(serde::Deserialize)]
+    struct Given<'a> {
+        r#type: &'a str,
+        #[serde(borrow)]
+        payload: &'a serde_json::value::RawValue,
+    }
+    let events: Vec<Given> =
+        serde_json::from_slice(body).map_err(|error| format!("the body is not events: {error}"))?;
+    let fields = Row::pack(events.iter().flat_map(|event| [event.r#type, event.payload.get()].map(Datum::text)));
+    let redacted = json!({ "events": events.iter().map(|event| event.r#type).collect::<Vec<_>>() }).to_string();
+    Ok(Input { fields, given: Row::default(), redacted, expected_version: None, idempotency_key: None })
 }
 
 /// What is wrong with a value's shape: the rest of the path to the place, and then the fault. No value is quoted.
@@ -121,6 +141,9 @@ impl Reader {
     }
 
     pub fn read(&self, command: &Command, body: &[u8], arena: &Arena) -> Result<Input, String> {
+        if command.sender == Sender::Recorder {
+            return read_events(body);
+        }
         let body = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii() {
             [] => b"{}",
             body => body,

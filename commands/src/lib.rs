@@ -16,6 +16,7 @@ mod meters;
 mod past;
 pub mod recovery;
 pub mod relay;
+pub mod saga;
 mod upkeep;
 mod writer;
 

@@ -55,6 +55,22 @@ impl Logs {
         partition(aggregate_id, self.partitions())
     }
 
+    /// Whether each partition has one writer, which other processes must send their commands to.
+    pub fn has_owners(&self) -> bool {
+        matches!(self.place, Place::Kafka(_))
+    }
+
+    /// The URL of that writer, once it has been heard.
+    pub fn writer_of(&self, aggregate_id: &str) -> Option<String> {
+        let Place::Kafka(topic) = &self.place else { return None };
+        topic.writer(self.partition_of(aggregate_id)).0.filter(|url| !url.is_empty())
+    }
+
+    /// A handle of the caller's own, which appends no event.
+    pub(crate) fn reader(&self, partition: usize) -> Result<Box<dyn Log>, LogError> {
+        self.handle(partition, None)
+    }
+
     /// The log's tables, for its outbox.
     pub fn table(&self) -> Result<TableLog, LogError> {
         match &self.place {

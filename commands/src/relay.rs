@@ -200,9 +200,9 @@ impl<P: Publisher> Relay<P> {
         let (mut events, mut round) =
             (self.log.due(after, std::mem::replace(&mut self.limit, FEWEST_EVENTS))?, Round::default());
         // Readers have no use for these, and could try out the values of a sensitive field against them.
-        events
-            .iter_mut()
-            .for_each(|event| (event.metadata.idempotency_key, event.metadata.request_digest) = (None, None));
+        for Event { metadata, .. } in &mut events {
+            (metadata.idempotency_key, metadata.request_digest, metadata.triggers) = (None, None, Vec::new());
+        }
         let Some(last) = events.last() else {
             self.done.0 = after;
             return Ok(0);

@@ -75,7 +75,7 @@ impl<'a> Witness<'a> {
         let first = origin.form.first_original(batch.num_columns());
         let (kept, read) =
             (&batch.columns()[first..], |array: &'a ArrayRef, rows| columns::read(array, rows, self.arena));
-        let values: SmallVec<[&Datum; 16]> = if self.asked.replace(self.asked.get() + 1) < batch.num_rows() / 32 + 4 {
+        let values: SmallVec<&Datum, 16> = if self.asked.replace(self.asked.get() + 1) < batch.num_rows() / 32 + 4 {
             kept.iter().map(|array| &read(array, row..row + 1)[0]).collect()
         } else {
             let columns = self.columns.get_or_init(|| kept.iter().map(|array| read(array, 0..array.len())).collect());

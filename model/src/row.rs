@@ -32,12 +32,12 @@ const ERROR: u8 = 10;
 
 /// Owned packed datums. A key as long as a UUID needs no allocation.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Row(SmallVec<[u8; 40]>);
+pub struct Row(SmallVec<u8, 40>);
 
 impl Row {
     #[inline]
     pub fn new(packed: &[u8]) -> Self {
-        Row(SmallVec::from_slice(packed))
+        Row(SmallVec::from(packed))
     }
 
     pub fn pack<'a>(datums: impl IntoIterator<Item = Datum<'a>>) -> Self {
@@ -55,8 +55,8 @@ impl Row {
     /// The columns of `left`, then those of `right`.
     pub fn concat(left: &[u8], right: &[u8]) -> Self {
         let mut bytes = SmallVec::with_capacity(left.len() + right.len());
-        bytes.extend_from_slice(left);
-        bytes.extend_from_slice(right);
+        bytes.extend_from_slice_copy(left);
+        bytes.extend_from_slice_copy(right);
         Row(bytes)
     }
 

@@ -138,7 +138,7 @@ pub(crate) fn copies(value: &[u8]) -> i64 {
 }
 
 /// A key's first entry, its value so far, and the logs of its later entries.
-type Merged<'a> = (Entry<'a>, Cow<'a, [u8]>, SmallVec<[&'a [u8]; 2]>);
+type Merged<'a> = (Entry<'a>, Cow<'a, [u8]>, SmallVec<&'a [u8], 2>);
 
 /// One entry for each key that `inputs`, oldest first, have in `groups`. Keys keep the order of their first entries.
 /// A deletion is passed on unless nothing is older than the inputs.

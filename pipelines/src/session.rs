@@ -230,7 +230,7 @@ impl Run {
                 .filter_map(|(reader, watch)| Some((reader.name.clone(), watch.clone()?)))
                 .collect(),
             tally: Tally::new(plan, Ages::new(plan, saves.then_some(&start.findings))),
-            serving: Some(generation).filter(|_| is_projector && start.checkpoints.is_some()),
+            serving: (is_projector && start.checkpoints.is_some()).then_some(generation),
             checkpoints: start.checkpoints.take(),
             is_retired: false,
             ends_when_retired: self.generation.is_none() && self.follows,

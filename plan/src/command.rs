@@ -21,13 +21,24 @@ pub const ACCEPTED: &str = "accepted";
 pub const REFUSED: &str = "refused";
 
 /// What a command's expressions read before its fields.
-const CONTEXT: [&str; 4] = ["aggregate_id", "version", "actor", "occurred_at"];
+pub(crate) const CONTEXT: [&str; 4] = ["aggregate_id", "version", "actor", "occurred_at"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Creates {
     Never,
     Always,
     IfMissing,
+}
+
+/// Who may send a command.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sender {
+    Anyone,
+    Admin,
+    /// A runner of sagas. It has no route.
+    Runner,
+    /// The same, and its body is the events themselves.
+    Recorder,
 }
 
 #[derive(Debug)]
@@ -45,6 +56,7 @@ pub struct Command {
     pub emits: Vec<Emit>,
     pub is_low_priority: bool,
     pub audit_class: String,
+    pub sender: Sender,
 }
 
 #[derive(Debug)]
@@ -56,6 +68,16 @@ pub struct CommandField {
 }
 
 impl CommandField {
+    pub(crate) fn read_all(entries: Vec<Entry>) -> Vec<CommandField> {
+        let read = |column: declare::Declared| {
+            if [EXPECTED_VERSION, IDEMPOTENCY_KEY].contains(&column.field.name().as_str()) {
+                column.entry.fail(format!("every command takes `{}`", column.field.name()), "do not declare it");
+            }
+            CommandField { field: column.field, default: column.default, is_sensitive: false }
+        };
+        declare::columns(entries).into_iter().map(read).collect()
+    }
+
     /// As a caller gives it: one with a default may be left out.
     pub fn as_given(&self) -> FieldRef {
         if self.default.is_some() {
@@ -76,6 +98,10 @@ pub struct Emit {
 }
 
 impl Command {
+    pub fn has_routes(&self) -> bool {
+        matches!(self.sender, Sender::Anyone | Sender::Admin)
+    }
+
     pub(crate) fn read(entry: Entry, index: usize, aggregate: &Aggregate, routes: &mut Routes) -> Command {
         let section =
             entry.section(&["route", "creates", "fields", "sensitive", "guards", "emit", "priority", "audit_class"]);
@@ -102,13 +128,7 @@ impl Command {
             Some(route)
         });
 
-        let mut fields = Vec::new();
-        for column in declare::columns(section.entries("fields")) {
-            if [EXPECTED_VERSION, IDEMPOTENCY_KEY].contains(&column.field.name().as_str()) {
-                column.entry.fail(format!("every command takes `{}`", column.field.name()), "do not declare it");
-            }
-            fields.push(CommandField { field: column.field, default: column.default, is_sensitive: false });
-        }
+        let mut fields = CommandField::read_all(section.entries("fields"));
         let loose: Vec<_> = fields.iter().map(|own| loosen(&own.field)).collect();
         for entry in section.get("sensitive").map(Entry::list).unwrap_or_default() {
             entry.parse(|name| find_column(name, &loose)).into_iter().for_each(|own| fields[own].is_sensitive = true);
@@ -138,11 +158,12 @@ impl Command {
             fields,
             is_low_priority: priority == Some(true),
             audit_class: class.unwrap_or(ACCEPTED.into()),
+            sender: Sender::Anyone,
         }
     }
 }
 
-fn compile(entry: Entry, names: &Namespace, data_type: &DataType) -> Option<Expr> {
+pub(crate) fn compile(entry: Entry, names: &Namespace, data_type: &DataType) -> Option<Expr> {
     entry.parse(|text| Formula::parse(text)?.compile_as(names, data_type))
 }
 

@@ -6,9 +6,9 @@ use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion_sql::sqlparser::keywords::Keyword;
 use datafusion_sql::sqlparser::parser::Parser;
 use datafusion_sql::sqlparser::tokenizer::Token;
+use foldline_model::Cell;
 use foldline_model::limits::TYPE_DEPTH;
 use foldline_model::types::{self, MAX_PRECISION, fold_case};
-use foldline_model::{Cell, Datum};
 
 use crate::document::Entry;
 use crate::mistake::Problem;
@@ -71,7 +71,7 @@ fn declaration(name: &str, text: &str) -> Result<(FieldRef, Option<Cell>), Probl
         let value = Formula::parse_rest(parser)?.compile_as(&Namespace::default(), loosen(&field).data_type())?;
         let constant =
             value.as_literal().ok_or_else(|| Problem::new("the default is not a constant", "write a plain value"))?;
-        return Ok((field, Some(Cell::new(constant)).filter(|_| !matches!(constant, Datum::Null))));
+        return Ok((field, (!constant.is_null()).then(|| Cell::new(constant))));
     }
     match parser.next_token().token {
         Token::EOF => Ok((field, None)),

@@ -143,7 +143,7 @@ impl Files {
 
     /// A pattern that matches a folder takes everything in it.
     pub fn wants(pattern: Option<&GlobMatcher>, path: &Path) -> bool {
-        pattern.is_none_or(|pattern| path.ancestors().any(|path| path != "" && pattern.is_match(path)))
+        pattern.is_none_or(|pattern| path.ancestors().any(|path| !path.is_empty() && pattern.is_match(path)))
     }
 
     /// `column_names` is asked only if the files have no header.

@@ -133,6 +133,9 @@ impl Fingerprint {
             });
             print.events.insert(entry.name.into(), events.collect());
         }
+        for aggregate in &plan.aggregates[root.entries("aggregates").len()..] {
+            print.sections.insert(format!("aggregates.{}", aggregate.name), crate::saga::streams::RULES.into());
+        }
         print
     }
 

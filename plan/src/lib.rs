@@ -22,6 +22,7 @@ pub mod relation;
 pub mod route;
 mod rule;
 mod rules;
+pub mod saga;
 pub mod served;
 pub mod service;
 pub mod sink;
@@ -154,6 +155,9 @@ impl Plan {
             "service",
             "outbox",
             "audit",
+            "sagas",
+            "reactions",
+            "providers",
         ]);
         let name = root.require("name", "name = \"my_pipeline\"").and_then(Entry::string).unwrap_or_default();
         let data = options.data.as_ref().map(|data| std::path::absolute(data).unwrap_or(data.clone()));
@@ -179,6 +183,8 @@ impl Plan {
         let aggregates = root.entries("aggregates").into_iter().enumerate();
         let mut aggregates: Vec<_> =
             aggregates.map(|(index, entry)| Aggregate::read(entry, index, &sources, &mut catalog)).collect();
+        let maker = saga::streams::Maker { sources: &sources, aggregates: &mut aggregates, catalog: &mut catalog };
+        let (sagas, their_commands) = maker.make(&root);
         let references = root.entries("tables").into_iter().enumerate();
         let references: Vec<_> = references.map(|(index, entry)| Reference::read(entry, index, &mut catalog)).collect();
         let mut views = view::read_all(&root.entries("views"), &aggregates, &mut catalog);
@@ -197,7 +203,10 @@ impl Plan {
             sinks.retain(|entry| sink::keeps_to(*entry, &chosen));
         }
         let (mut sinks, mut outputs) = sink::read_all(&sinks, &name, &aggregates, &catalog);
-        let (service, unserved) = (Service::read(&root, &aggregates, &sources), outputs.len());
+        let (mut service, unserved) = (Service::read(&root, &aggregates, &sources), outputs.len());
+        service.commands.extend(their_commands);
+        (service.sagas, service.providers) = saga::read_all(&root, &sagas, &aggregates, &service.commands);
+        service.check_runners(&root, &sources);
         let known =
             Known { aggregates: &aggregates, views: &views, reconciliations: &reconciliations, catalog: &catalog };
         let mut served = served::read_all(&root, &chosen, &known, &mut outputs);

@@ -10,6 +10,7 @@ use crate::document::{Entry, Section};
 use crate::log::Outbox;
 use crate::mistake::Problem;
 use crate::route::Routes;
+use crate::saga::{Provider, Saga};
 use crate::source::{Medium, Source};
 
 const SHORTEST_TOKEN: usize = 16;
@@ -21,6 +22,9 @@ pub struct Service {
     /// The source that the commands append to.
     pub log: Option<usize>,
     pub commands: Vec<Command>,
+    /// The reactions are among them.
+    pub sagas: Vec<Saga>,
+    pub providers: Vec<Provider>,
     pub outbox: Option<Outbox>,
     /// Each audit class, and for how long its rows are kept if not for ever.
     pub audit: Vec<(String, Option<Duration>)>,
@@ -126,6 +130,16 @@ fn log_of(entry: Entry, aggregate: &Aggregate, sources: &[Source], root: &Sectio
 }
 
 impl Service {
+    /// Runners reach a writer in another process with a token that is made from those of the scope `admin`.
+    pub(crate) fn check_runners(&self, root: &Section, sources: &[Source]) {
+        let has_owners = self.log.is_some_and(|log| matches!(sources[log].medium, Medium::Kafka(_)));
+        let lacks_admin = !self.tokens.iter().any(|token| token.scopes.contains(&Scope::Admin));
+        let tokens = root.get("service").and_then(|service| service.get("tokens"));
+        if let Some(tokens) = tokens.filter(|_| has_owners && lacks_admin && !self.sagas.is_empty()) {
+            tokens.fail("sagas on a log in Kafka need a token with the scope `admin`", "add one, for their runners");
+        }
+    }
+
     pub(crate) fn read(root: &Section, aggregates: &[Aggregate], sources: &[Source]) -> Service {
         let (mut log, mut commands, mut routes, mut streams) = (None, Vec::new(), Routes::default(), Vec::new());
         for (index, (entry, aggregate)) in root.entries("aggregates").into_iter().zip(aggregates).enumerate() {
@@ -165,6 +179,8 @@ impl Service {
             outbox: root.get("outbox").map(Outbox::read),
             audit: audit(root.get("audit"), &commands),
             commands,
+            sagas: Vec::new(),
+            providers: Vec::new(),
             tokens,
             snapshot_every: count("snapshot_every", 0, 100) as i64,
             snapshots_in_background: snapshots == Some(true),

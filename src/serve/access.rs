@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use foldline::Plan;
+use foldline_commands::saga::runner_token;
 use foldline_plan::service::Scope;
+use foldline_plan::source::Medium;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, StatusCode};
 use sha2::{Digest, Sha256};
@@ -34,6 +36,8 @@ pub(super) struct Access {
     /// By the token's digest, so that the time of a look-up says nothing about a token.
     callers: HashMap<[u8; 32], Caller>,
     anyone: Option<Caller>,
+    /// The digest of the runners' token, where they need a writer in another process.
+    runner: Option<[u8; 32]>,
     /// Whether all that protects it is that it listens on loopback.
     is_local: bool,
 }
@@ -45,6 +49,12 @@ fn is_loopback(host: &str) -> bool {
     };
     name.eq_ignore_ascii_case("localhost")
         || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// The digest of a request's token.
+fn bearer(headers: &HeaderMap) -> Option<[u8; 32]> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| Sha256::digest(token.trim()).into())
 }
 
 impl Access {
@@ -64,10 +74,16 @@ impl Access {
             )
         });
         let anyone = tokens.is_empty().then(|| Caller { actor: None, scopes: vec![Scope::Admin] });
-        Ok(Access { callers: callers.collect(), anyone, is_local })
+        let has_owners = plan.service.log.is_some_and(|log| matches!(plan.sources[log].medium, Medium::Kafka(_)));
+        let runner = (has_owners && !plan.service.sagas.is_empty()).then(|| Sha256::digest(runner_token(plan)).into());
+        Ok(Access { callers: callers.collect(), anyone, runner, is_local })
     }
 
-    pub fn caller(&self, method: &Method, headers: &HeaderMap) -> Result<&Caller, Box<Problem>> {
+    pub fn is_runner(&self, headers: &HeaderMap) -> bool {
+        self.runner.is_some() && self.runner == bearer(headers) && self.check_origin(&Method::POST, headers).is_ok()
+    }
+
+    fn check_origin(&self, method: &Method, headers: &HeaderMap) -> Result<(), Box<Problem>> {
         let text = |name| headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
         let refuse = |why| Err(Problem::new(StatusCode::FORBIDDEN, "denied", why));
         let host = text(header::HOST);
@@ -85,9 +101,12 @@ impl Access {
                 return refuse("a page of another origin may not send commands");
             }
         }
-        let given =
-            || text(header::AUTHORIZATION)?.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let known = || self.callers.get(&<[u8; 32]>::from(Sha256::digest(given()?.1.trim())));
+        Ok(())
+    }
+
+    pub fn caller(&self, method: &Method, headers: &HeaderMap) -> Result<&Caller, Box<Problem>> {
+        self.check_origin(method, headers)?;
+        let known = || self.callers.get(&bearer(headers)?);
         self.anyone.as_ref().or_else(known).ok_or_else(|| {
             let problem = Problem::new(StatusCode::UNAUTHORIZED, "unauthenticated", "this needs a valid bearer token");
             problem.header(header::WWW_AUTHENTICATE, "Bearer")

@@ -5,9 +5,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
+use foldline_commands::saga::Errand;
 use foldline_commands::{Call, Reason, Receipt, Refusal};
 use foldline_model::render;
-use foldline_plan::command::{Command, Creates};
+use foldline_plan::command::{Command, Creates, Sender};
 use foldline_plan::service::Scope;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::StatusCode;
@@ -17,7 +18,7 @@ use hyper::http::request::Parts;
 
 use super::Service;
 use super::access::Caller;
-use super::routes::{command_path, misdirected, segment};
+use super::routes::{command_path, segment};
 use crate::http::{self, Problem, Reply};
 
 const BODY_BYTES: usize = 256 << 10;
@@ -92,6 +93,15 @@ fn refuse(service: &Service, command: &Command, refusal: Refusal) -> Box<Problem
     }
 }
 
+/// Takes what a runner in another process sends to the writer of a partition.
+pub(super) async fn take_errand(service: &Service, body: Incoming) -> Reply {
+    let (front, body) = (service.front()?, read_body(body).await.map_err(|refusal| Problem::invalid(refusal.detail))?);
+    let errand: Errand =
+        serde_json::from_slice(&body).map_err(|_| Problem::invalid("this is not a runner's command"))?;
+    let answer = errand.carry_out(&service.plan, front).await;
+    Ok(http::json(StatusCode::OK, serde_json::to_string(&answer).unwrap_or_default()))
+}
+
 pub(super) async fn handle(
     service: &Service,
     index: usize,
@@ -101,7 +111,7 @@ pub(super) async fn handle(
     body: Incoming,
 ) -> Reply {
     let (started, settings) = (service.started()?, &service.plan.service);
-    let (front, command) = (started.front.as_ref().ok_or_else(|| misdirected("command"))?, &settings.commands[index]);
+    let (front, command) = (service.front()?, &settings.commands[index]);
     let body = read_body(body).await;
     let mut call =
         Call { command: index, aggregate_id: id.map(|id| &**id), actor: caller.actor.as_deref(), ..Call::default() };
@@ -109,7 +119,8 @@ pub(super) async fn handle(
         .and(body.as_ref().map(|body| call.body = body).map_err(Refusal::clone))
         .err();
     call.is_throttled = command.is_low_priority && service.age(started) > settings.throttle_after;
-    call.refusal = caller.lacks(Scope::Command).map(|why| Reason::Denied.because(why)).or(fault);
+    let scope = if command.sender == Sender::Anyone { Scope::Command } else { Scope::Admin };
+    call.refusal = caller.lacks(scope).map(|why| Reason::Denied.because(why)).or(fault);
 
     let answer = front.submit(&call).await.map_err(|refusal| refuse(service, command, refusal))?;
     let Receipt { aggregate_id, version, position, command_id, is_repeat } = answer;

@@ -16,11 +16,12 @@ use std::time::Duration;
 use foldline::health::{self, Health, Status};
 use foldline::{Patience, Plan};
 use foldline_commands::relay::{KafkaPublisher, Relay};
+use foldline_commands::saga::{Post, Runner, Share};
 use foldline_commands::{Aggregates, Front, Logs, Meters, Ownership};
 use foldline_pipelines::freshness::{Freshness, Reached};
 use foldline_plan::purpose::Purpose;
 use foldline_plan::source::Medium;
-use foldline_stores::log::{Log, LogError, RESTORING};
+use foldline_stores::log::{self, Log, LogError, RESTORING};
 
 use self::access::Access;
 use self::lanes::Lanes;
@@ -35,7 +36,9 @@ const SURVEY: Duration = Duration::from_secs(1);
 /// What is there once the log has answered.
 struct Started {
     logs: Option<Arc<Logs>>,
-    front: Option<Front>,
+    /// A runner has writers of its own, unless partitions have owners.
+    front: Option<Arc<Front>>,
+    runner: Option<Runner>,
     freshness: Freshness,
 }
 
@@ -46,6 +49,7 @@ struct Service {
     lanes: Lanes,
     /// Whether it has the role `query` or `projector`.
     projects: bool,
+    takes_commands: bool,
     started: OnceLock<Started>,
     meters: Meters,
     patience: Patience,
@@ -60,7 +64,7 @@ impl Service {
 
     /// Whether every role has started and the log takes commands. A read side that fails later does not count.
     fn is_up(&self) -> bool {
-        self.started.get().is_some_and(|started| started.front.as_ref().is_none_or(Front::is_sound))
+        self.started.get().is_some_and(|started| started.front.as_deref().is_none_or(Front::is_sound))
             && (!self.projects || self.lanes.current().projection.has_caught_up())
             && !self.patience.is_stopping()
     }
@@ -72,6 +76,15 @@ impl Service {
             own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
         status.troubles.extend(new);
         Status { ready: status.ready && status.troubles.is_empty() && self.is_up(), ..status }
+    }
+
+    fn front(&self) -> Result<&Front, Box<http::Problem>> {
+        self.started()?.front.as_deref().filter(|_| self.takes_commands).ok_or_else(|| routes::misdirected("command"))
+    }
+
+    fn register(&self, registry: &mut prometheus_client::registry::Registry) {
+        self.meters.register(registry);
+        self.started.get().iter().flat_map(|started| &started.runner).for_each(|runner| runner.register(registry));
     }
 
     fn has_tables(&self) -> bool {
@@ -130,7 +143,8 @@ impl Service {
         }
     }
 
-    fn start(&self, takes_commands: bool, ownership: &Ownership) -> Result<Started, Box<dyn std::error::Error>> {
+    /// With a `share`, it runs sagas.
+    fn start(&self, share: Option<Share>, ownership: &Ownership) -> Result<Started, Box<dyn std::error::Error>> {
         let patience = &self.patience;
         let open = || Logs::open(&self.plan, true).map(Arc::new);
         let logs = self.plan.service.log.map(|_| patience.retry("the log", LogError::may_pass, open)).transpose()?;
@@ -138,15 +152,18 @@ impl Service {
             Aggregates::new(&self.plan).verify_archives()?;
             let writers: Vec<Box<dyn Log>> =
                 patience.retry("the log", LogError::may_pass, || logs.writers(ownership))?;
-            Ok::<_, LogError>(Front::start(logs, writers, &self.meters, patience))
+            Ok::<_, LogError>(Arc::new(Front::start(logs, writers, &self.meters, patience)))
         };
         let freshness = Freshness::connect(&self.plan, patience)?;
-        Ok(Started { front: logs.as_ref().filter(|_| takes_commands).map(start).transpose()?, logs, freshness })
+        let writes = |logs: &&Arc<Logs>| self.takes_commands || (share.is_some() && !logs.has_owners());
+        let front = logs.as_ref().filter(writes).map(start).transpose()?;
+        let runner = |(logs, share)| Runner::new(Post::new(logs, front.clone()), share, Arc::new(log::now), patience);
+        Ok(Started { runner: logs.as_ref().zip(share).map(runner).transpose()?, front, logs, freshness })
     }
 }
 
 pub fn run(serving: Serving) -> Outcome {
-    let Serving { running, listen, roles, partitions, advertise, allow_unauthenticated } = serving;
+    let Serving { running, listen, roles, partitions, advertise, share, allow_unauthenticated } = serving;
     process::log_to_standard_error(running.json);
     let plan = Arc::new(running.file.load_as(true, Purpose::Current)?);
     let has = |role| roles.is_empty() || roles.contains(&role);
@@ -158,6 +175,9 @@ pub fn run(serving: Serving) -> Outcome {
     if roles == [Role::Relay] && plan.service.outbox.is_none() {
         return Err("the role `relay` needs an outbox\n  hint: add [outbox] with `brokers` and `topic`".into());
     }
+    if roles == [Role::Saga] && plan.service.sagas.is_empty() {
+        return Err("the role `saga` needs a saga or a reaction\n  hint: declare one, as in [sagas.NAME]".into());
+    }
 
     let patience = Patience::endless();
     let service = Arc::new(Service {
@@ -165,6 +185,7 @@ pub fn run(serving: Serving) -> Outcome {
         access: Access::new(&plan, listen, allow_unauthenticated)?,
         lanes: Lanes::new(&plan, has(Role::Query), running.machine.means(), &patience)?,
         projects: has(Role::Query) || has(Role::Projector),
+        takes_commands: has(Role::Command),
         started: OnceLock::new(),
         meters: Meters::default(),
         patience,
@@ -180,7 +201,8 @@ pub fn run(serving: Serving) -> Outcome {
     if url.is_empty() && has(Role::Command) && matches!(log, Some(Medium::Kafka(_))) {
         tracing::warn!("without --advertise, other processes cannot redirect commands to this one");
     }
-    let started = service.start(has(Role::Command), &Ownership { url, partitions })?;
+    let share = (has(Role::Saga) && !service.plan.service.sagas.is_empty()).then_some(share);
+    let started = service.start(share, &Ownership { url, partitions })?;
     let started = service.started.get_or_init(|| started);
 
     let outbox = service.plan.service.outbox.as_ref().zip(started.logs.as_ref());
@@ -193,11 +215,13 @@ pub fn run(serving: Serving) -> Outcome {
         scope.spawn(|| service.sample(&started.freshness));
         outbox.map(|(_, logs)| scope.spawn(|| service.survey_outbox(logs)));
         relay.map(|relay| scope.spawn(|| relay.run()));
+        let running_sagas = started.runner.as_ref().map(|runner| scope.spawn(|| runner.run()));
         // The projection outlives the commands, so that its last commit has all of them.
         let work = || service.lanes.keep(has(Role::Projector), running.rebuild, patience, &ending);
         let projecting = service.projects.then(|| scope.spawn(move || work().inspect_err(|_| patience.stop())));
         while patience.sleep(Duration::from_secs(3600)) {}
-        started.front.iter().for_each(Front::stop);
+        drop(running_sagas.map(|thread| thread.join()));
+        started.front.iter().for_each(|front| front.stop());
         ending.stop();
         projecting.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).transpose()
     });

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldline::Plan;
+use foldline_commands::saga::ERRANDS;
 use foldline_plan::command::{Command, Creates};
 use foldline_plan::service::Scope;
 use foldline_stores::log::LogError;
@@ -54,7 +55,8 @@ pub(super) fn command_path(plan: &Plan, command: &Command) -> String {
 pub(super) fn command_paths(plan: &Plan, command: &Command) -> impl Iterator<Item = String> {
     let path = command_path(plan, command);
     let own = command.route.iter().map(|route| route.path.clone());
-    own.chain([format!("{path}/{{id}}")]).chain((command.creates == Creates::Always).then_some(path))
+    let all = own.chain([format!("{path}/{{id}}")]).chain((command.creates == Creates::Always).then_some(path));
+    all.filter(|_| command.has_routes())
 }
 
 /// The generic routes of a table: with none of its key's columns, and then with one more each.
@@ -186,6 +188,9 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
         Ok((Target::Ready, _)) => return Ok(monitor::ready(&service.status())),
         _ => {}
     }
+    if is_post && head.uri.path() == ERRANDS && service.access.is_runner(&head.headers) {
+        return commands::take_errand(&service, body).await;
+    }
     let (caller, mut is_named) = (service.access.caller(&head.method, &head.headers)?, false);
     if let Some((_, name)) = parameters(head.uri.query()).find(|own| own.0 == GENERATION.0).filter(|_| !is_post) {
         caller.needs(Scope::Read)?;
@@ -228,7 +233,10 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
             blocking(&service, move |service| audit(service, &query)).await
         }
         Target::OpenApi => Ok(http::json(StatusCode::OK, openapi::document(&service.plan, &lane.plan).to_string())),
-        Target::Metrics => Ok(monitor::metrics(service.status(), Some(&service.meters))),
+        Target::Metrics => {
+            blocking(&service, |service| Ok(monitor::metrics(service.status(), &|registry| service.register(registry))))
+                .await
+        }
         _ => Ok(monitor::status(&service.status())),
     }
 }

@@ -102,7 +102,9 @@ fn a_break_appears_ages_and_heals_as_either_side_changes() {
         ],
     );
     let rules = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/configs/alerts.yaml")).unwrap();
-    for rule in rules.lines().filter(|line| line.contains("expr:") && !line.contains("outbox")) {
+    for rule in
+        rules.lines().filter(|line| line.contains("expr:") && !line.contains("outbox") && !line.contains("saga"))
+    {
         let names = rule
             .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
             .filter(|word| word.starts_with("foldline_"));

@@ -186,6 +186,10 @@ impl Log for Faulty {
         self.0.events(after, take)
     }
 
+    fn events_after(&mut self, seq: i64) -> Result<Vec<Event>, LogError> {
+        self.0.events_after(seq)
+    }
+
     fn snapshots(&mut self, streams: &[&Stream]) -> Result<Vec<Option<Snapshot>>, LogError> {
         self.0.snapshots(streams)
     }

@@ -10,7 +10,7 @@ use foldline_model::records::Records;
 use foldline_sources::kafka::KafkaSource;
 use foldline_sources::{Connector, Piece, SourceError};
 use foldline_stores::kafka::TIMEOUT;
-use foldline_stores::log::{Event, Group, LogError, Opening, TableLog};
+use foldline_stores::log::{Event, Group, LogError, Opening, TableLog, tail};
 use foldline_stores::position::Mark;
 
 use super::Topic;
@@ -62,7 +62,9 @@ impl Index {
             log.insert_events(&events.filter(|event| event.seq > offset).collect::<Vec<_>>())?;
             log.insert_snapshots(snapshots)?;
             log.set(OFFSET, &offset.max(next).to_string())
-        })
+        })?;
+        tail::ring();
+        Ok(())
     }
 
     fn add_records(&mut self, topic: &Topic, records: &Records) -> Result<(), LogError> {

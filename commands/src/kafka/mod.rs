@@ -201,6 +201,7 @@ impl Log for KafkaLog {
                 std::thread::sleep(REST.saturating_sub(committed.elapsed()));
                 let offsets = courier.commit(&letters)?;
                 (*committed, *has_marker) = (Instant::now(), *has_marker || events > 0);
+                topic.indexed.lock()[self.partition] = Some(*committed);
                 offsets
             }
             _ if !group.changes.is_empty() => return Err(self.elsewhere()),
@@ -229,6 +230,12 @@ impl Log for KafkaLog {
 
     fn events(&mut self, after: &[(&Stream, i64)], take: &mut dyn FnMut(usize, Event)) -> Result<(), LogError> {
         self.current()?.events(after, take)
+    }
+
+    fn events_after(&mut self, seq: i64) -> Result<Vec<Event>, LogError> {
+        let events = self.index.log.events_after(seq)?;
+        let is_current = self.topic.indexed.lock()[self.partition].is_some_and(|time| time.elapsed() < 2 * HEARTBEAT);
+        if events.is_empty() && !is_current { self.current()?.events_after(seq) } else { Ok(events) }
     }
 
     fn snapshots(&mut self, streams: &[&Stream]) -> Result<Vec<Option<Snapshot>>, LogError> {

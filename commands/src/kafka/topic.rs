@@ -43,6 +43,8 @@ pub(crate) struct Topic {
     pub(super) far_sighted: Arc<Client>,
     /// For each partition, its writer's URL and when that was last heard. Empty until someone asks.
     writers: Mutex<Vec<(Option<String>, Instant)>>,
+    /// For each partition, when a writer in this process last committed, and so had the index up to date.
+    pub(super) indexed: Mutex<Vec<Option<Instant>>>,
 }
 
 impl Topic {
@@ -62,6 +64,7 @@ impl Topic {
             client: client.clone(),
             far_sighted: Client::connect(&topics.connection.uncommitted(), None)?,
             writers: Mutex::default(),
+            indexed: Mutex::new(vec![None; partitions]),
         };
         creates.then(|| find(&topic.of_restore(), 1, &KEPT_FOR_EVER)).transpose()?;
         let first = find(&topic.of_writers(), partitions, &KEPT_BRIEFLY)?.1;
@@ -127,7 +130,7 @@ impl Topic {
     }
 
     /// The URL of a partition's writer, and for how long that has been silent.
-    pub(super) fn writer(self: &Arc<Topic>, partition: usize) -> (Option<String>, Duration) {
+    pub fn writer(self: &Arc<Topic>, partition: usize) -> (Option<String>, Duration) {
         let mut writers = self.writers.lock();
         if writers.is_empty() {
             *writers = vec![(None, Instant::now()); self.partitions];

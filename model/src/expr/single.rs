@@ -44,7 +44,7 @@ impl Expr {
             }
             (Op::Unary(unary), [arg]) => unary.apply_small(arg.evaluate_small(scope)?),
             (Op::Case, [branches @ .., otherwise]) => {
-                for branch in branches.chunks_exact(2) {
+                for branch in branches.as_chunks::<2>().0 {
                     if branch[0].holds_plainly(scope)? {
                         return branch[1].evaluate_small(scope);
                     }
@@ -87,7 +87,7 @@ impl Expr {
             }
             (Op::Unary(unary), [arg]) => unary.apply(arg.evaluate(scope), scope.arena),
             (Op::Case, [branches @ .., otherwise]) => {
-                for branch in branches.chunks_exact(2) {
+                for branch in branches.as_chunks::<2>().0 {
                     match branch[0].evaluate(scope) {
                         Datum::Bool(true) => return branch[1].evaluate(scope),
                         error @ Datum::Error(_) => return error,
@@ -117,8 +117,8 @@ impl Expr {
                 lambda.finish(list, results, arena)
             }
             Op::Call(call) => {
-                let values: SmallVec<[Datum; 4]> = self.args.iter().map(|arg| arg.evaluate(scope)).collect();
-                call.apply(&values.chunks(1).collect::<SmallVec<[_; 4]>>(), 1, arena)[0]
+                let values: SmallVec<Datum, 4> = self.args.iter().map(|arg| arg.evaluate(scope)).collect();
+                call.apply(&values.chunks(1).collect::<SmallVec<_, 4>>(), 1, arena)[0]
             }
             _ => Datum::Error("an operation lacks its arguments"),
         }

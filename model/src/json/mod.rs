@@ -14,7 +14,7 @@
 mod scan;
 
 use arrow::datatypes::{DataType, FieldRef};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 pub use self::scan::Malformed;
 use self::scan::{Scanned, Scanner, Spelling};
@@ -67,12 +67,12 @@ impl Shape {
         let arena = scanner.arena;
         match (self, first) {
             (Shape::List(shape), b'[') => {
-                let mut items = SmallVec::<[Datum; 8]>::new();
+                let mut items = SmallVec::<Datum, 8>::new();
                 scanner.items(b']', |scanner| shape.read(scanner).map(|item| items.push(item)))?;
                 Ok(arena.nested(items.iter().copied()))
             }
             (Shape::Struct(members), b'{') => {
-                let mut values: SmallVec<[Datum; 8]> = smallvec![Datum::Null; members.names.len()];
+                let mut values: SmallVec<Datum, 8> = std::iter::repeat_n(Datum::Null, members.names.len()).collect();
                 members.read_members(scanner, &mut values)?;
                 Ok(match values.iter().zip(&members.names).find_map(|(value, name)| Some((value.as_error()?, name))) {
                     Some((message, name)) => arena.error(format_args!("{name}: {message}")),

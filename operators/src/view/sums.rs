@@ -10,7 +10,7 @@ use foldline_model::exact::{Exact, Rounding};
 use foldline_model::{Arena, Datum, Row};
 use foldline_plan::relation::{Aggregation, Reducer};
 use serde::{Deserialize, Serialize};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::index::prefetch;
 use crate::keep::Saved;
@@ -26,7 +26,7 @@ const MINUS_INFINITY: i32 = 102;
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Sums {
     rows: i64,
-    lanes: SmallVec<[Lane; 2]>,
+    lanes: SmallVec<Lane, 2>,
     rare: Option<Box<Rare>>,
 }
 
@@ -111,7 +111,7 @@ impl Rare {
 
 impl Sums {
     pub fn new(aggregations: usize) -> Sums {
-        Sums { rows: 0, lanes: smallvec![Lane::default(); aggregations], rare: None }
+        Sums { rows: 0, lanes: std::iter::repeat_n(Lane::default(), aggregations).collect(), rare: None }
     }
 
     #[inline]

@@ -30,6 +30,19 @@ pub struct Metadata {
     pub idempotency_key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_digest: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub triggers: Vec<Trigger>,
+}
+
+/// A saga or a reaction that an event sets off. It commits with the event, so none is missed, and no older event has one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trigger {
+    pub name: String,
+    /// The saga's id, unless that is the event's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// A JSON object of the values that its steps read.
+    pub input: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -18,7 +18,7 @@ mod table;
 pub mod tail;
 pub mod versioned;
 
-pub use self::event::{Event, Metadata, Stream};
+pub use self::event::{Event, Metadata, Stream, Trigger};
 pub use self::table::{Opening, TableLog};
 use crate::kafka::KafkaError;
 
@@ -114,6 +114,9 @@ pub trait Log: Send {
 
     /// For each stream, up to [`PAGE_EVENTS`] events after that version, in order.
     fn events(&mut self, after: &[(&Stream, i64)], take: &mut dyn FnMut(usize, Event)) -> Result<(), LogError>;
+
+    /// The first events of all streams after the number `seq`. None are given only if there are none.
+    fn events_after(&mut self, seq: i64) -> Result<Vec<Event>, LogError>;
 
     fn snapshots(&mut self, streams: &[&Stream]) -> Result<Vec<Option<Snapshot>>, LogError>;
 

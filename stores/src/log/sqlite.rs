@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foldline_model::Datum;
-use rusqlite::types::{ToSqlOutput, ValueRef};
+use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::LogError;
@@ -48,7 +48,7 @@ impl Sqlite {
         let open = || {
             let flags =
                 OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-            let connection = Connection::open_with_flags(path, flags)?;
+            let mut connection = Connection::open_with_flags(path, flags)?;
             connection.busy_handler(Some(|pauses| {
                 std::thread::sleep(BUSY_PAUSE);
                 pauses < BUSY_PAUSES
@@ -82,7 +82,7 @@ impl Sqlite {
                     Datum::Text(text) => ValueRef::Text(text),
                     _ => ValueRef::Null,
                 };
-                statement.raw_bind_parameter(index + 1, ToSqlOutput::Borrowed(value))?;
+                statement.raw_bind_parameter(index + 1, value)?;
             }
             let mut rows = statement.raw_query();
             while let Some(row) = rows.next()? {

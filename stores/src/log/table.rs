@@ -5,6 +5,7 @@ use std::path::Path;
 use foldline_model::Datum;
 use foldline_plan::log::Database;
 
+use super::backup::{Content, EVENTS, Entry};
 use super::postgres::Postgres;
 use super::sql::{Found, Sql, number, optional_text, text};
 use super::sqlite::Sqlite;
@@ -284,6 +285,11 @@ impl Log for TableLog {
             " FROM {events} WHERE stream_id = $1 AND stream_type = $2 AND version > $3 AND version <= $4 ORDER BY version"
         );
         self.sql.run_each(query, 4, &values, &mut |run, row| take(run, event(row, Some(after[run].0))))
+    }
+
+    fn events_after(&mut self, seq: i64) -> Result<Vec<Event>, LogError> {
+        let event = |entry: Entry| if let Content::Event(event) = entry.content { Some(event) } else { None };
+        Ok(self.entries(EVENTS, seq..i64::MAX)?.into_iter().filter_map(event).collect())
     }
 
     fn snapshots(&mut self, streams: &[&Stream]) -> Result<Vec<Option<Snapshot>>, LogError> {

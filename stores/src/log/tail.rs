@@ -37,7 +37,7 @@ macro_rules! query {
 /// Counts this process's appends, so that its readers need not wait for their next look.
 static APPENDS: (Mutex<u64>, Condvar) = (Mutex::new(0), Condvar::new());
 
-pub(super) fn ring() {
+pub fn ring() {
     *APPENDS.0.lock() += 1;
     APPENDS.1.notify_all();
 }

@@ -1,0 +1,1 @@
+"""The marketplace example and its peer, for the benchmarks of sagas."""

@@ -1,0 +1,401 @@
+//! What a saga does next, and what it makes of an answer. Nothing here does I/O or reads a clock.
+
+use std::time::Duration;
+
+use foldline_model::Datum;
+use foldline_plan::saga::{Action, Kind as Does, Retry, Step, Work};
+use serde_json::value::RawValue;
+
+use super::fact::{Fact, Kind, Note, Status, time};
+use super::progress::{Op, Operation, Phase, Progress, Track};
+use super::request::{Outcome, Request};
+use super::script::{Judged, MISFIT, Values};
+
+const OVERDUE: &str = "the deadline has passed";
+const DECLINED: &str = "the answer does not meet `require`";
+
+/// A request, and what its answer will be about.
+#[derive(Debug)]
+pub(super) struct Sending {
+    pub op: Op,
+    /// `None` for a look-up.
+    pub attempt: Option<u32>,
+    pub operation_id: String,
+    /// No answer is awaited past this time.
+    pub until: i64,
+    pub request: Request,
+}
+
+pub(super) enum Move {
+    Record(Fact),
+    /// The intent must be in the log before the request is sent. A look-up has none.
+    Send(Option<Fact>, Box<Sending>),
+    /// Until that time, or until something comes from outside.
+    Rest(Option<i64>),
+}
+
+pub(super) struct Machine<'a> {
+    values: Values<'a>,
+    progress: &'a Progress,
+    now: i64,
+}
+
+pub(super) fn after(time: i64, pause: Duration) -> i64 {
+    time.saturating_add(pause.as_micros() as i64)
+}
+
+/// Before the next try, after that many.
+fn pause(retry: &Retry, tries: u32) -> Duration {
+    let full = retry.first.saturating_mul(1 << tries.saturating_sub(1).min(30)).min(retry.longest);
+    full.mul_f64(rand::random_range(0.5..1.0))
+}
+
+fn action(step: &Step, op: Op) -> Option<&Action> {
+    if op.is_compensation { step.compensation.as_ref() } else { step.action() }
+}
+
+fn plain(kind: Kind, reason: Option<String>) -> Move {
+    Move::Record(Fact { kind, note: Note { reason, ..Note::default() } })
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(values: Values<'a>, now: i64) -> Machine<'a> {
+        Machine { progress: values.progress, values, now }
+    }
+
+    fn fact(&self, kind: Kind, op: Op, note: Note) -> Fact {
+        let step = Some(self.progress.tracks[op.track].outline.name.clone());
+        Fact { kind, note: Note { step, compensation: op.is_compensation, ..note } }
+    }
+
+    fn goes_only_forward(&self) -> bool {
+        self.values.saga.is_reaction || self.progress.is_past_pivot()
+    }
+
+    /// The deadline, where it binds.
+    fn deadline(&self, op: Op) -> Option<i64> {
+        self.progress.deadline.filter(|_| !op.is_compensation && !self.goes_only_forward())
+    }
+
+    fn is_overdue(&self, op: Op) -> bool {
+        self.deadline(op).is_some_and(|deadline| deadline <= self.now)
+    }
+
+    fn park(&self, op: Op, why: &str) -> Fact {
+        let what = if op.is_compensation { "the compensation of" } else { "the step" };
+        let reason = Some(format!("{what} `{}`: {why}", self.progress.tracks[op.track].outline.name));
+        let is_reversible = !op.is_compensation && self.progress.failure.is_none() && !self.goes_only_forward();
+        self.fact(Kind::Parked, op, Note { reason, is_reversible, ..Note::default() })
+    }
+
+    /// Turns back where that is safe, and otherwise asks for a person.
+    fn give_up(&self, op: Op, step: &Step, why: &str) -> Move {
+        let (own, outline) = (self.progress.operation(op), &self.progress.tracks[op.track].outline);
+        let watch = action(step, op).filter(|own| own.can_be_looked_up() && outline.undo.is_some());
+        Move::Record(match () {
+            _ if own.in_doubt
+                && (op.is_compensation || outline.pivot || (outline.undo.is_some() && watch.is_none())) =>
+            {
+                self.park(op, &format!("{why}, and an attempt may have taken effect"))
+            }
+            _ if op.is_compensation || self.goes_only_forward() => self.park(op, why),
+            _ => {
+                let until = watch.filter(|_| own.in_doubt).and_then(|own| time(after(self.now, own.timeout)));
+                let (reason, in_doubt) = (Some(format!("the step `{}`: {why}", step.name)), own.in_doubt);
+                self.fact(Kind::StepFailed, op, Note { reason, in_doubt, at: time(self.now), until, ..Note::default() })
+            }
+        })
+    }
+
+    fn succeed(&self, op: Op, step: &Step, result: Option<Box<RawValue>>) -> Fact {
+        let own = self.progress.operation(op);
+        let kind = match own.phase {
+            _ if op.is_compensation => Kind::CompensationSucceeded,
+            Phase::Failed => Kind::SucceededLate,
+            _ => Kind::StepSucceeded,
+        };
+        // A saga may not outlast its lock.
+        let deadline_at = match step.kind {
+            Does::Lock { lasts, .. } if kind == Kind::StepSucceeded => time(after(own.at, lasts)),
+            _ => None,
+        };
+        let operation_id = action(step, op).map(|_| self.values.operation_id(op));
+        self.fact(kind, op, Note { result, operation_id, deadline_at, ..Note::default() })
+    }
+
+    fn send(&mut self, op: Op, step: &Step, action: &Action, is_look_up: bool) -> Move {
+        let (own, forward) = (self.progress.operation(op), &self.progress.tracks[op.track].operations[0]);
+        let lasts = if let Does::Lock { lasts, .. } = step.kind { lasts } else { Duration::ZERO };
+        self.values.focus(op, step, self.now, after(self.now, lasts));
+        let operation_id = self.values.operation_id(op);
+        let ids = [own.target_id.as_ref(), forward.target_id.as_ref()];
+        let request = match Request::of(&self.values, action, ids, is_look_up) {
+            Ok(request) => request,
+            Err(why) if is_look_up => return Move::Record(self.park(op, &why)),
+            Err(why) => return self.give_up(op, step, &why),
+        };
+        let (attempt, until) = ((!is_look_up).then_some(own.attempts + 1), after(self.now, action.timeout));
+        let intent = attempt.map(|_| {
+            let target_id = if let Request::Command { id, .. } = &request { Some(id.clone()) } else { None };
+            let (operation_id, at, until) = (Some(operation_id.clone()), time(self.now), time(until));
+            let kind = if op.is_compensation { Kind::CompensationStarted } else { Kind::StepStarted };
+            self.fact(kind, op, Note { operation_id, attempt, target_id, at, until, ..Note::default() })
+        });
+        Move::Send(intent, Box::new(Sending { op, attempt, operation_id, until, request }))
+    }
+
+    fn fail_attempt(&self, op: Op, action: &Action, reason: String, may_pass: bool, in_doubt: bool) -> Fact {
+        let tries = self.progress.operation(op).tries;
+        let again = (may_pass && tries < action.retry.attempts).then(|| after(self.now, pause(&action.retry, tries)));
+        let note = Note { reason: Some(reason), until: again.and_then(time), in_doubt, ..Note::default() };
+        self.fact(Kind::AttemptFailed, op, note)
+    }
+
+    fn refuse(&self, op: Op, action: &Action, reason: String, in_doubt: bool) -> Fact {
+        let mut fact = self.fail_attempt(op, action, reason, false, in_doubt);
+        fact.note.is_refusal = true;
+        fact
+    }
+
+    fn doubt(&self, op: Op, reason: String, may_pass: bool, until: i64) -> Fact {
+        let note = Note { reason: Some(reason), is_final: !may_pass, until: time(until), ..Note::default() };
+        self.fact(Kind::OutcomeUnknown, op, note)
+    }
+
+    fn act(&mut self, op: Op, step: &Step, action: &Action) -> Move {
+        let own = self.progress.operation(op);
+        match (own.phase, own.until) {
+            (Phase::Sent | Phase::Doubted, Some(until)) if until > self.now => Move::Rest(Some(until)),
+            (Phase::Sent, _) => Move::Record(self.doubt(op, "no outcome was recorded in time".into(), true, self.now)),
+            (Phase::Doubted, _) if action.can_be_looked_up() => self.send(op, step, action, true),
+            (Phase::Doubted, _) => Move::Record(self.fail_attempt(op, action, own.reason.clone(), !own.is_final, true)),
+            (Phase::Resting, None) => {
+                // A refusal of one attempt says nothing about an earlier one that may still be on its way.
+                let is_harmless =
+                    matches!(action.work, Work::Command { .. }) && (op.is_compensation || step.compensation.is_none());
+                let is_settled = !own.in_doubt || is_harmless;
+                if !(own.is_refused && action.may_be_refused && is_settled) {
+                    return self.give_up(op, step, &own.reason);
+                }
+                Move::Record(self.fact(
+                    Kind::StepRefused,
+                    op,
+                    Note { reason: Some(own.reason.clone()), ..Note::default() },
+                ))
+            }
+            _ if self.is_overdue(op) => self.give_up(op, step, OVERDUE),
+            (Phase::Resting, Some(until)) if until > self.now => {
+                Move::Rest(self.deadline(op).into_iter().chain([until]).min())
+            }
+            _ => self.send(op, step, action, false),
+        }
+    }
+
+    fn begin_wait(&self, op: Op, step: &Step) -> Move {
+        let until = match &step.kind {
+            Does::Wait { timeout, .. } => Ok(timeout.map(|timeout| after(self.now, timeout))),
+            Does::Sleep(pause) => Ok(Some(after(self.now, *pause))),
+            Does::Until(expr) => match self.values.with(expr, "`until`", |value| value.as_exact()) {
+                Ok(None) => Err("`until` is NULL".into()),
+                other => other.map(|time| time.map(|time| time as i64)),
+            },
+            _ => Ok(Some(self.now)),
+        };
+        let (at, attempt) = (time(self.now), Some(self.progress.operation(op).attempts + 1));
+        let note = |until: Option<i64>| Note { at, attempt, until: until.and_then(time), ..Note::default() };
+        match until {
+            Ok(until) => Move::Record(self.fact(Kind::StepStarted, op, note(until))),
+            Err(why) => self.give_up(op, step, &why),
+        }
+    }
+
+    fn wait(&self, op: Op, step: &Step) -> Move {
+        let (own, mut escalation) = (self.progress.operation(op), None);
+        let has_ended = own.until.is_some_and(|until| until <= self.now);
+        if own.phase != Phase::Sent {
+            return if self.is_overdue(op) { self.give_up(op, step, OVERDUE) } else { self.begin_wait(op, step) };
+        }
+        if let Does::Wait { escalations, .. } = &step.kind {
+            match self.signalled(op, own.until.into_iter().chain(self.deadline(op)).min()).next() {
+                Some(Ok(result)) => return Move::Record(self.succeed(op, step, result)),
+                Some(Err(())) => return self.give_up(op, step, DECLINED),
+                None if has_ended => return self.give_up(op, step, "no answer has come in time"),
+                None => escalation = escalations.get(own.escalations).map(|pause| after(own.at, *pause)),
+            }
+        }
+        match () {
+            _ if self.is_overdue(op) => self.give_up(op, step, OVERDUE),
+            _ if has_ended => Move::Record(self.succeed(op, step, None)),
+            _ if escalation.is_some_and(|time| time <= self.now) => Move::Record(self.fact(
+                Kind::Escalated,
+                op,
+                Note { level: Some(own.escalations + 1), ..Note::default() },
+            )),
+            _ => Move::Rest([own.until, self.deadline(op), escalation].into_iter().flatten().min()),
+        }
+    }
+
+    /// The callbacks up to `until` that decide something: a result, or that it has been declined.
+    fn signalled(&self, op: Op, until: Option<i64>) -> impl Iterator<Item = Result<Option<Box<RawValue>>, ()>> {
+        let signals = self.progress.tracks[op.track].signals.iter();
+        let signals = signals.filter(move |signal| until.is_none_or(|until| signal.0 < until));
+        signals.filter_map(move |signal| match self.values.judge(op, signal.1.as_bytes()) {
+            Judged::Succeeded(result) => Some(Ok(result)),
+            Judged::Declined => Some(Err(())),
+            Judged::Unknown(_) => None,
+        })
+    }
+
+    /// What a provider has called back about, at whichever step the saga is.
+    fn called_back(&self) -> Option<Fact> {
+        self.progress.tracks.iter().enumerate().filter(|own| !own.1.signals.is_empty()).find_map(|(track, own)| {
+            let (op, own, step) = (Op { track, is_compensation: false }, &own.operations[0], self.values.step(track)?);
+            let action = step.action().filter(|_| own.attempts > 0 && !own.is_done())?;
+            match self.signalled(op, None).max_by_key(Result::is_ok)? {
+                Ok(result) => Some(self.succeed(op, step, result)),
+                Err(()) if own.phase == Phase::Failed || (own.phase == Phase::Resting && !own.in_doubt) => None,
+                Err(()) => Some(self.refuse(op, action, DECLINED.into(), false)),
+            }
+        })
+    }
+
+    /// A success that a person has reported is recorded as any other, so that it sets off the same reactions.
+    fn vouched_for(&self) -> Option<Fact> {
+        let both = |track| [false, true].map(|is_compensation| Op { track, is_compensation });
+        let is_new = |op: &Op| self.progress.operation(*op).is_vouched_for && !self.progress.operation(*op).is_done();
+        let op = (0..self.progress.tracks.len()).flat_map(both).find(is_new)?;
+        Some(self.succeed(op, self.values.step(op.track)?, None))
+    }
+
+    fn drive(&mut self, op: Op) -> Move {
+        let Some(step) = self.values.step(op.track) else { return Move::Rest(None) };
+        self.values.focus(op, step, self.now, self.now);
+        let is_fresh = !op.is_compensation && self.progress.operation(op).attempts == 0;
+        if let Some(condition) = step.when.as_ref().filter(|_| is_fresh) {
+            match self.values.with(condition, "`when`", |value: Datum| value.is_true()) {
+                Ok(true) => {}
+                Ok(false) => return Move::Record(self.fact(Kind::StepSkipped, op, Note::default())),
+                Err(why) => return self.give_up(op, step, &why),
+            }
+        }
+        match action(step, op) {
+            Some(action) => self.act(op, step, action),
+            None => self.wait(op, step),
+        }
+    }
+
+    /// The last step that has succeeded, has a compensation that is wanted, and has not had it.
+    fn to_undo(&self, is_wanted: impl Fn(&Step) -> bool) -> Option<Op> {
+        let is_due = |(track, own): (usize, &Track)| {
+            let step = self.values.step(track).filter(|step| step.compensation.is_some() && is_wanted(step));
+            step.is_some() && own.operations[0].phase == Phase::Succeeded && !own.operations[1].is_done()
+        };
+        self.progress.tracks.iter().enumerate().rposition(is_due).map(|track| Op { track, is_compensation: true })
+    }
+
+    fn turn_back(&mut self) -> Move {
+        let tracks = &self.progress.tracks;
+        if tracks.iter().any(|track| track.outline.pivot && track.operations[0].phase == Phase::Succeeded) {
+            return plain(Kind::Parked, Some("its pivot has succeeded after the saga had turned back".into()));
+        }
+        if let Some(op) = self.to_undo(|_| true) {
+            return self.drive(op);
+        }
+        if self.progress.status != Status::Compensated {
+            return plain(if self.progress.was_compensated { Kind::CompensatedAgain } else { Kind::Compensated }, None);
+        }
+        let watched = |(track, own): (usize, &Operation)| {
+            Some((track, own.until.filter(|_| own.phase == Phase::Failed)?, self.values.step(track)?))
+        };
+        match tracks.iter().map(|track| &track.operations[0]).enumerate().find_map(watched) {
+            Some((track, until, step)) if until <= self.now => match step.action().filter(|it| it.can_be_looked_up()) {
+                Some(action) => self.send(Op { track, is_compensation: false }, step, action, true),
+                None => Move::Rest(None),
+            },
+            other => Move::Rest(other.map(|own| own.1)),
+        }
+    }
+
+    /// Whether something has come that lets a parked saga go on by itself.
+    fn may_resume(&self, reason: &str, op: Option<Op>) -> bool {
+        let is_answered =
+            |op: Op| self.progress.operation(op).phase == Phase::Sent && self.signalled(op, None).next().is_some();
+        self.called_back().is_some() || op.map_or(reason.starts_with(MISFIT), is_answered)
+    }
+
+    pub fn next(mut self) -> Move {
+        let progress = self.progress;
+        if matches!(progress.status, Status::Completed | Status::Resolved) {
+            return Move::Rest(None);
+        }
+        match (self.values.misfit(), &progress.parked) {
+            (None, Some((reason, op))) if self.may_resume(reason, *op) => return plain(Kind::Resumed, None),
+            (_, Some(_)) => return Move::Rest(None),
+            (Some(why), None) => return plain(Kind::Parked, Some(why)),
+            (None, None) => {}
+        }
+        if let Some(fact) = self.vouched_for().or_else(|| self.called_back()) {
+            return Move::Record(fact);
+        }
+        if progress.failure.is_some() {
+            return self.turn_back();
+        }
+        let next = progress.tracks.iter().position(|track| !track.operations[0].is_done());
+        let next = next.map(|track| Op { track, is_compensation: false });
+        match next.or_else(|| self.to_undo(|step| matches!(step.kind, Does::Lock { .. }))) {
+            Some(op) => self.drive(op),
+            None => plain(Kind::Completed, None),
+        }
+    }
+
+    /// After a look for a late success that has found none. The pauses double, and the last look must get an answer.
+    fn watch_on(&self, op: Op, step: &Step, action: &Action, outcome: Outcome) -> Fact {
+        let since = self.progress.operation(op).at;
+        let end = after(since, step.watch);
+        let until = match outcome {
+            Outcome::Refused(_) => None,
+            Outcome::Absent if self.now >= end => None,
+            _ if self.now >= end => return self.park(op, "it was given up, and nothing says whether it took effect"),
+            _ => time(after(self.now, action.timeout).max(2 * self.now - since).min(end)),
+        };
+        self.fact(Kind::Watched, op, Note { until, ..Note::default() })
+    }
+
+    /// A success counts whenever it comes. Anything else counts only while the saga still waits for that answer.
+    pub fn conclude(self, Sending { op, attempt, .. }: &Sending, outcome: &Outcome) -> Option<Fact> {
+        let (op, step) = (*op, self.values.step(op.track)?);
+        let (own, action) = (self.progress.operation(op), action(step, op)?);
+        if own.is_done() || self.progress.status == Status::Resolved {
+            return None;
+        }
+        let (outcome, in_doubt) = match outcome {
+            Outcome::Answered(body) => match self.values.judge(op, body) {
+                Judged::Succeeded(result) => return Some(self.succeed(op, step, result)),
+                Judged::Declined => (Outcome::Refused(DECLINED.into()), false),
+                Judged::Unknown(reason) => (Outcome::Unknown { reason, may_pass: true }, true),
+            },
+            other => (other.clone(), own.in_doubt),
+        };
+        let is_awaited = match attempt {
+            Some(attempt) => own.phase == Phase::Sent && own.attempts == *attempt,
+            None => own.phase == Phase::Doubted || (own.phase == Phase::Failed && own.until.is_some()),
+        };
+        let is_contended = matches!(step.kind, Does::Lock { .. }) && !op.is_compensation;
+        (is_awaited && self.progress.parked.is_none()).then(|| match outcome {
+            _ if own.phase == Phase::Failed => self.watch_on(op, step, action, outcome),
+            Outcome::Refused(reason) if is_contended => self.fail_attempt(op, action, reason, true, in_doubt),
+            Outcome::Refused(reason) => self.refuse(op, action, reason, in_doubt),
+            Outcome::Failed { reason, .. } | Outcome::Unknown { reason, .. } if attempt.is_none() => {
+                if own.asks + 1 >= action.retry.attempts {
+                    return self.park(op, &format!("{}; and when asked what came of it, {reason}", own.reason));
+                }
+                self.doubt(op, reason, true, after(self.now, pause(&action.retry, own.asks + 1)))
+            }
+            Outcome::Failed { reason, may_pass } => self.fail_attempt(op, action, reason, may_pass, in_doubt),
+            Outcome::Unknown { reason, may_pass } => self.doubt(op, reason, may_pass, self.now),
+            Outcome::Absent | Outcome::Answered(_) => {
+                self.fail_attempt(op, action, own.reason.clone(), !own.is_final, true)
+            }
+        })
+    }
+}
