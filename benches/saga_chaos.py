@@ -22,7 +22,8 @@ FAULTS = ["--hang", 0.02, "--fail", 0.05, "--lose-reply", 0.02, "--garble", 0.02
 # With few attempts, some charges are given up and land later.
 CHANGES = [("attempts = 6", "attempts = 3"), ('first = "250ms" }', 'first = "250ms" }\nwatch = "6s"')]
 SHORT_TIMEOUTS = [
-    (f'command = "{name}"\n', f'command = "{name}"\ntimeout = "2s"\n') for name in ["stock.reserve", "order.confirm"]
+    (f'command = "{name}"\n', f'command = "{name}"\ntimeout = "2s"\nwatch = "6s"\n')
+    for name in ["stock.reserve", "order.confirm"]
 ]
 MALFORMED = """
 INSERT INTO events (stream_type, stream_id, version, event_id, event_type, event_schema, payload, metadata, occurred_at)

@@ -32,6 +32,9 @@ pub(crate) fn decide(
     if order.is_throttled {
         return Err(Reason::Throttled.because("the tables are behind, and this command can wait"));
     }
+    if order.not_after.is_some_and(|limit| time > limit) {
+        return Err(Reason::Failed.because("its time has passed"));
+    }
     match (command.creates, state.exists, order.expected_version) {
         (Creates::Never, false, _) => return Err(Reason::NotFound.because(format!("there is no {}", subject()))),
         (Creates::Always, true, _) => {

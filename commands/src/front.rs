@@ -44,6 +44,8 @@ pub struct Call<'a> {
     pub body: &'a [u8],
     /// Whether it is to be refused for now, unless it is a repeat.
     pub is_throttled: bool,
+    /// It is not decided after this time, in microseconds since 1970.
+    pub not_after: Option<i64>,
     /// If it has been refused already, and is only to be audited.
     pub refusal: Option<Refusal>,
 }
@@ -54,6 +56,7 @@ pub(crate) struct Order {
     /// Whether its id has just been drawn, so that there is nothing to load.
     pub is_new: bool,
     pub is_throttled: bool,
+    pub not_after: Option<i64>,
     pub fields: foldline_model::Row,
     pub expected_version: Option<i64>,
 }
@@ -217,7 +220,8 @@ impl Front {
         job.metadata.idempotency_key = key.as_ref().map(|key| key_digest(kind, id, key));
         let (stream, is_new) =
             (Stream { kind: kind.clone(), id: id.as_str().into() }, call.aggregate_id.is_none() && key.is_none());
-        Ok(Order { stream, is_new, is_throttled: call.is_throttled, fields: input.fields, expected_version })
+        let Call { is_throttled, not_after, .. } = *call;
+        Ok(Order { stream, is_new, is_throttled, not_after, fields: input.fields, expected_version })
     }
 
     /// The answer comes once the command, or the record of its refusal, is in the log.

@@ -74,6 +74,10 @@ impl Node {
         for key in ["checkpoints", "service", "outbox"] {
             self.set(key, own.get(key).cloned());
         }
+        // Only the plan of a process's own file makes calls, so a provider needs just its name.
+        for (_, provider) in self.get("providers").into_iter().flat_map(Node::entries) {
+            *provider = Node::Table(vec![("url".into(), Node::text("http://provider.invalid"))]);
+        }
         for section in ["sources", "sinks"] {
             for (name, entry) in self.get(section).into_iter().flat_map(Node::entries) {
                 let is_file =
@@ -110,6 +114,14 @@ impl Plan {
     pub fn without_rules(&self) -> Result<Plan, Mistakes> {
         let mut file = Node::parse(&self.origin.1);
         file.retain(|key| ["name", "sources", "aggregates"].contains(&key));
+        if let Some(Node::Table(entries)) = file.get("aggregates") {
+            // Those of sagas and locks come after the declared ones.
+            for aggregate in &self.aggregates[entries.len()..] {
+                let log = Node::text(&self.sources[aggregate.sources[0]].name.replace("${", "$${"));
+                let from = Node::Value(format!("[{}]", log.spell()));
+                entries.push((aggregate.name.clone(), Node::Table(vec![("from".into(), from)])));
+            }
+        }
         for ((_, entry), aggregate) in file.get("aggregates").into_iter().flat_map(Node::entries).zip(&self.aggregates)
         {
             entry.retain(|key| ["from", "where"].contains(&key));

@@ -226,7 +226,7 @@ fn no_refusal_hides_a_doubt_and_no_answer_passes_for_a_refund() {
     ];
     let broken =
         "[reactions.r]\non = 's.StepFailed'\nwhen = 'CAST(payload.reason AS INT) > 0'\ncall = 'p'\npath = '/r'\n";
-    let told = "[reactions.told]\non = 's.CompensationSucceeded'\ncall = 'p'\npath = '/told/{payload.step}'\n";
+    let told = "[reactions.told]\non = 's.CompensationSucceeded'\ncommand = 'job.note'\nid = 'state.subject'\nfields.note = 'payload.step'\n";
     let project = Project::new(&provider.pipeline(&format!("{SAGA}{}{broken}{told}", steps.concat())));
     let (_running, api) = project.serve(&[]);
     api.open("j", "x");
@@ -235,7 +235,7 @@ fn no_refusal_hides_a_doubt_and_no_answer_passes_for_a_refund() {
     assert_eq!(row["reason"], "the compensation of `a`: the answer does not meet `require`");
     api.post("/commands/s/resolve/j", json!({ "outcome": "succeeded", "reason": "by hand" })).is(200);
     assert!(!api.row_with("s", "j", "status", "compensated")["due_at"].is_null());
-    eventually("the reaction", || provider.lines("/told/a").pop());
+    api.row_with("job", "j", "notes", "a ");
 
     let parked =
         eventually("the dead letter", || api.all("/tables/r?limit=1").pop().filter(|row| row["status"] == "parked"));

@@ -52,7 +52,8 @@ fn orders_are_confirmed_or_undone_and_a_rebuild_calls_nobody(kind: Kind) {
     let requests = market.payments.get("/requests").text;
     assert_eq!(project.on_data("replay", &["--json", "--rebuild"]).exits(0).json()["breaks"], 0);
     project.on_data("rebuild", &[]).exits(0);
-    project.on_data("replay", &["--into", "past", "--as-of", "3"]).exits(0);
+    project.on_data("replay", &["--into", "past", "--as-of", "2100-01-01T00:00:00Z"]).exits(0);
+    project.on_data("verify", &[]).exits(0);
     project.on_data("history", &["checkout", "poor"]).exits(0);
     assert_eq!(project.on_data("sagas", &["--json"]).exits(0).json()["sagas"][0]["id"], "waiting");
     assert_eq!(market.payments.get("/requests").text, requests);

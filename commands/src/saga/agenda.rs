@@ -8,6 +8,7 @@ use foldline_stores::log::Event;
 use serde::{Deserialize, Serialize};
 
 use super::fact::{Fact, Kind, Status};
+use super::progress::Progress;
 use super::script::MISFIT;
 
 /// What belongs to another runner is left to that one for this long, in microseconds.
@@ -42,6 +43,12 @@ pub(super) struct Standing {
     pub due: Option<i64>,
     /// Why it is parked.
     pub reason: Option<Box<str>>,
+}
+
+impl Standing {
+    pub fn of(Progress { version, status, step, parked, .. }: Progress, due: Option<i64>) -> Standing {
+        Standing { version, status, step: step.map(Into::into), due, reason: parked.map(|parked| parked.0.into()) }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -114,9 +121,13 @@ impl Agenda {
         self.books.iter().map(|book| book.entries.len()).sum()
     }
 
-    /// Those of which it has seen only the trigger.
-    pub fn unstarted(&self, saga: usize) -> Vec<Arc<str>> {
-        self.books[saga].entries.iter().filter(|own| own.1.start.is_some()).map(|own| own.0.clone()).collect()
+    /// Those that a runner may find to have ended: a trigger that is read after its saga's end, in another partition
+    /// or as the second with that id, and an ended saga that has had a callback.
+    pub fn unsure(&self, saga: usize) -> Vec<Arc<str>> {
+        let is_unsure = |entry: &Entry| {
+            entry.start.is_some() || (entry.standing.status.has_ended() && entry.standing.due == Some(0))
+        };
+        self.books[saga].entries.iter().filter(|own| is_unsure(own.1)).map(|own| own.0.clone()).collect()
     }
 
     pub fn parked(&self, saga: usize) -> usize {
@@ -189,7 +200,7 @@ impl Agenda {
         if has_ended { self.remove(saga, id, now) } else { self.schedule(saga, id, now) }
     }
 
-    pub fn note_own(&mut self, saga: usize, event: &Event, now: i64) {
+    fn note_own(&mut self, saga: usize, event: &Event, now: i64) {
         let known = self.books[saga].entries.get(&event.stream.id).map(|entry| &entry.standing);
         if known.is_some_and(|known| known.version >= event.version) {
             return;

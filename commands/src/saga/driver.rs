@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldline_model::Arena;
 use foldline_plan::saga::{RECORD, Saga};
-use foldline_stores::log::{Event, LogError, PAGE_EVENTS, Stream};
+use foldline_stores::log::{self, Event, LogError, PAGE_EVENTS, Stream};
 use serde_json::value::RawValue;
 
 use super::agenda::{Standing, Start};
@@ -95,8 +95,7 @@ impl Driver<'_> {
     async fn load(&self) -> Result<Draft, String> {
         let (name, id) = (self.saga().name.clone(), self.id.clone());
         let events = self.read(move |logs| events_of(logs, &name, &id));
-        let mut draft = Draft::default();
-        events.await?.iter().try_for_each(|event| Fact::read(event).map(|fact| draft.progress.apply(&fact)))?;
+        let draft = Draft { progress: Progress::of(&events.await?)?, pending: Vec::new() };
         if draft.progress.version > 0 { Ok(draft) } else { self.begin().ok_or("the log has none of its events".into()) }
     }
 
@@ -156,7 +155,7 @@ impl Driver<'_> {
         command: usize,
         id: &str,
         body: Option<&String>,
-        key: &str,
+        (key, left): (&str, i64),
     ) -> Outcome {
         let command = &self.shared.plan.service.commands[command];
         let aggregate = &self.shared.plan.aggregates[command.aggregate];
@@ -170,7 +169,8 @@ impl Driver<'_> {
             };
         };
         let errand = self.errand(progress, &aggregate.name, &command.name, id, body.clone());
-        let errand = Errand { idempotency_key: Some(key.into()), causation_id: Some(key.into()), ..errand };
+        let (key, not_after) = (Some(key.to_string()), Some(log::now() + left));
+        let errand = Errand { idempotency_key: key.clone(), causation_id: key, not_after, ..errand };
         let Err(Refusal { reason, detail, .. }) = self.shared.post.send(&errand).await else {
             return Outcome::Answered(Vec::new());
         };
@@ -186,15 +186,15 @@ impl Driver<'_> {
 
     async fn perform(&self, progress: &Progress, Sending { operation_id, until, request, .. }: &Sending) -> Outcome {
         // From then on, another runner may take the attempt as lost.
-        let Ok(left @ 1..) = u64::try_from(until - (self.shared.clock)()) else {
+        let left @ 1.. = until - (self.shared.clock)() else {
             return Outcome::Failed { reason: "its time had passed before it could be sent".into(), may_pass: true };
         };
         match request {
             Request::Command { command, id, body } => {
-                self.command(progress, *command, id, body.as_ref(), operation_id).await
+                self.command(progress, *command, id, body.as_ref(), (operation_id, left)).await
             }
             Request::Call(call) => {
-                self.shared.lines[call.provider].send(call, operation_id, Duration::from_micros(left)).await
+                self.shared.lines[call.provider].send(call, operation_id, Duration::from_micros(left as u64)).await
             }
         }
     }
@@ -214,11 +214,7 @@ impl Driver<'_> {
                             (known, heard, setbacks) = (Some(draft), Some((sending, outcome)), 0);
                             continue;
                         }
-                        (Ok(()), None) => {
-                            let Progress { version, status, step, parked, .. } = draft.progress;
-                            let (step, reason) = (step.map(Into::into), parked.map(|parked| parked.0.into()));
-                            return Ok(Standing { version, status, step, due, reason });
-                        }
+                        (Ok(()), None) => return Ok(Standing::of(draft.progress, due)),
                         // Something else has come first. The answer is judged again after that.
                         (Err(refusal), _) if refusal.reason == Reason::VersionConflict && setbacks < SETBACKS => {
                             setbacks += 1;

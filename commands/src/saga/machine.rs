@@ -170,11 +170,7 @@ impl<'a> Machine<'a> {
             (Phase::Doubted, _) if action.can_be_looked_up() => self.send(op, step, action, true),
             (Phase::Doubted, _) => Move::Record(self.fail_attempt(op, action, own.reason.clone(), !own.is_final, true)),
             (Phase::Resting, None) => {
-                // A refusal of one attempt says nothing about an earlier one that may still be on its way.
-                let is_harmless =
-                    matches!(action.work, Work::Command { .. }) && (op.is_compensation || step.compensation.is_none());
-                let is_settled = !own.in_doubt || is_harmless;
-                if !(own.is_refused && action.may_be_refused && is_settled) {
+                if !(own.is_refused && action.may_be_refused) || own.in_doubt {
                     return self.give_up(op, step, &own.reason);
                 }
                 Move::Record(self.fact(
@@ -362,18 +358,22 @@ impl<'a> Machine<'a> {
     }
 
     /// A success counts whenever it comes. Anything else counts only while the saga still waits for that answer.
-    pub fn conclude(self, Sending { op, attempt, .. }: &Sending, outcome: &Outcome) -> Option<Fact> {
+    pub fn conclude(self, Sending { op, attempt, until, .. }: &Sending, outcome: &Outcome) -> Option<Fact> {
         let (op, step) = (*op, self.values.step(op.track)?);
         let (own, action) = (self.progress.operation(op), action(step, op)?);
         if own.is_done() || self.progress.status == Status::Resolved {
             return None;
         }
+        let is_command = matches!(action.work, Work::Command { .. });
         let (outcome, in_doubt) = match outcome {
             Outcome::Answered(body) => match self.values.judge(op, body) {
                 Judged::Succeeded(result) => return Some(self.succeed(op, step, result)),
                 Judged::Declined => (Outcome::Refused(DECLINED.into()), false),
                 Judged::Unknown(reason) => (Outcome::Unknown { reason, may_pass: true }, true),
             },
+            // An earlier attempt of a command has run out of time before this one was sent. If it was decided by then,
+            // it was on an older version, and cannot be appended. One of a call may still be on its way.
+            Outcome::Refused(_) if is_command => (outcome.clone(), false),
             other => (other.clone(), own.in_doubt),
         };
         let is_awaited = match attempt {
@@ -392,7 +392,9 @@ impl<'a> Machine<'a> {
                 self.doubt(op, reason, true, after(self.now, pause(&action.retry, own.asks + 1)))
             }
             Outcome::Failed { reason, may_pass } => self.fail_attempt(op, action, reason, may_pass, in_doubt),
-            Outcome::Unknown { reason, may_pass } => self.doubt(op, reason, may_pass, self.now),
+            Outcome::Unknown { reason, may_pass } => {
+                self.doubt(op, reason, may_pass, if is_command { self.now.max(*until) } else { self.now })
+            }
             Outcome::Absent | Outcome::Answered(_) => {
                 self.fail_attempt(op, action, own.reason.clone(), !own.is_final, true)
             }

@@ -35,6 +35,7 @@ pub struct Errand {
     pub causation_id: Option<String>,
     pub idempotency_key: Option<String>,
     pub expected_version: Option<i64>,
+    pub not_after: Option<i64>,
     pub body: String,
 }
 
@@ -51,6 +52,7 @@ impl Errand {
             causation_id: self.causation_id.as_deref(),
             idempotency_key: self.idempotency_key.as_deref(),
             expected_version: self.expected_version,
+            not_after: self.not_after,
             body: self.body.as_bytes(),
             ..Call::default()
         };

@@ -1,5 +1,7 @@
 //! Where one saga stands. It follows from its events alone, whatever the pipeline file says now.
 
+use foldline_stores::log::Event;
+
 use super::fact::{Fact, Kind, Note, Outline, Status, Verdict};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -77,6 +79,12 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    pub fn of(events: &[Event]) -> Result<Progress, String> {
+        let mut progress = Progress::default();
+        events.iter().try_for_each(|event| Fact::read(event).map(|fact| progress.apply(&fact)))?;
+        Ok(progress)
+    }
+
     pub fn operation(&self, op: Op) -> &Operation {
         &self.tracks[op.track].operations[usize::from(op.is_compensation)]
     }

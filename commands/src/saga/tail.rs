@@ -4,12 +4,16 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use foldline_model::Arena;
 use foldline_stores::log::{self, Log, LogError};
 use foldline_stores::series::checksum;
 use parking_lot::Mutex;
 
-use super::agenda::{Agenda, Open};
+use super::agenda::{Agenda, Open, Standing};
 use super::driver::events_of;
+use super::machine::{Machine, Move};
+use super::progress::Progress;
+use super::script::{Script, Values};
 use crate::Logs;
 
 /// A file of another format is passed over, since the log has all that it had.
@@ -115,10 +119,16 @@ pub fn open_sagas<T>(logs: &Arc<Logs>, take: impl FnOnce(Vec<Open>) -> T) -> Res
         tail.read(&agenda, &log::now)?;
     }
     let mut agenda = agenda.into_inner();
-    // A saga can have ended before its trigger is read: in another partition, or if it is the second with that id.
     for (index, saga) in logs.plan.service.sagas.iter().enumerate() {
-        for id in agenda.unstarted(index) {
-            events_of(logs, &saga.name, &id)?.last().into_iter().for_each(|last| agenda.note_own(index, last, 0));
+        let script = Script::new(saga);
+        for id in agenda.unsure(index) {
+            let progress = Progress::of(&events_of(logs, &saga.name, &id)?).unwrap_or_default();
+            let arena = Arena::default();
+            if progress.status.has_ended()
+                && let Move::Rest(due) = Machine::new(Values::new(saga, &script, &id, &progress, &arena), 0).next()
+            {
+                agenda.hand_back(index, &id, Some(Standing::of(progress, due)), 0);
+            }
         }
     }
     let mut open: Vec<_> = agenda.open().collect();
