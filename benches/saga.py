@@ -71,7 +71,9 @@ def dbos_rate(folder: Path, postgres: Postgres, threads: int, orders: int) -> fl
             expect("the peer's words", [back.readline() for _, back in pipes], ["done\n"] * CORES)
         seconds, placed = time.perf_counter() - started, orders + orders // 10
         expect("the peer's orders", postgres.sql("SELECT count(*) FROM orders WHERE status = 'confirmed'"), str(placed))
-        expect("the peer's charges", (folder / "payments.json").read_text().count("captured"), placed)
+        market.await_records()
+        charges = sum(file.read_text().count("captured") for file in folder.glob("payments/*.json"))
+        expect("the peer's charges", charges, placed)
         return orders / seconds
 
 

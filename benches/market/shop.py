@@ -91,8 +91,8 @@ class Shop:
         return self.servers[name]
 
     def payments(self, *switches: object) -> Server:
-        server = self.start("payments", ["payments", self.folder / "payments.json", *switches])
-        self.environment |= {"PAYMENTS_URL": server.url, "PAYMENTS_RECORDS": str(self.folder / "payments.json")}
+        server = self.start("payments", ["payments", self.folder / "payments", *switches])
+        self.environment |= {"PAYMENTS_URL": server.url, "PAYMENTS_RECORDS": str(self.folder / "payments")}
         return server
 
     def serve(self, name: str, roles: str, *options: object) -> Server:
@@ -119,8 +119,14 @@ class Shop:
         run([FOLDLINE, command, *self.file, "--json", *options], self.environment, allowed=3, output=printed)
         return dict(json.loads(printed.read_text()))
 
+    def await_records(self) -> None:
+        for _ in attempts("the provider's records"):
+            if not (self.folder / "payments/.open").exists():
+                break
+
     def rebuild(self) -> dict[str, Any]:
         """Makes all tables from event 0, and gives the summary."""
+        self.await_records()
         config = self.folder / "marketplace.toml"
         config.write_text(config.read_text().replace(SINK, "") + SINK)
         return self.ask("replay", "--rebuild")

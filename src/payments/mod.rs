@@ -51,7 +51,7 @@ struct Switches {
 
 #[derive(Args)]
 pub struct Settings {
-    /// The file of its records
+    /// The folder of its records
     records: PathBuf,
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8090", value_parser = arguments::address)]
     listen: SocketAddr,
@@ -167,7 +167,7 @@ impl Service {
                 let Charge { order_id, amount_cents } = read(&body)?;
                 let (kind, amount_cents) = ("charge".into(), amount_cents.into());
                 let status = if amount_cents > self.settings.limit_cents { "declined" } else { "captured" }.into();
-                Record { kind, operation_id: key()?, order_id, amount_cents, status }
+                Record { kind, operation_id: key()?, order_id, amount_cents, status, ..Record::default() }
             }
             ("POST", ["charges", id, "refunds"]) => {
                 let charge = self.books.find(id).await.filter(|own| own.status == "captured").ok_or_else(missing)?;
@@ -186,7 +186,6 @@ pub fn run(settings: Settings) -> Outcome {
     if !listen.ip().is_loopback() {
         return Err("this example checks no caller, and so listens only on loopback".into());
     }
-    path.parent().map(std::fs::create_dir_all).transpose()?;
     let service = Arc::new(Service {
         books: Books::open(path).map_err(|error| format!("cannot use {}: {error}", path.display()))?,
         switches: Mutex::new(settings.switches.clone()),

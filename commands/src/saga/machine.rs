@@ -346,15 +346,22 @@ impl<'a> Machine<'a> {
 
     /// After a look for a late success that has found none. The pauses double, and the last look must get an answer.
     fn watch_on(&self, op: Op, step: &Step, action: &Action, outcome: Outcome) -> Fact {
-        let since = self.progress.operation(op).at;
-        let end = after(since, step.watch);
-        let until = match outcome {
-            Outcome::Refused(_) => None,
-            Outcome::Absent if self.now >= end => None,
-            _ if self.now >= end => return self.park(op, "it was given up, and nothing says whether it took effect"),
-            _ => time(after(self.now, action.timeout).max(2 * self.now - since).min(end)),
-        };
-        self.fact(Kind::Watched, op, Note { until, ..Note::default() })
+        let Operation { at: since, asks, .. } = *self.progress.operation(op);
+        let (end, mut note) = (after(since, step.watch), Note::default());
+        match outcome {
+            Outcome::Refused(_) => {}
+            _ if self.now < end => {
+                note.until = time(after(self.now, action.timeout).max(2 * self.now - since).min(end))
+            }
+            Outcome::Failed { reason, .. } | Outcome::Unknown { reason, .. } => {
+                if asks + 1 >= action.retry.attempts {
+                    return self.park(op, &format!("it was given up; and when asked whether it took effect, {reason}"));
+                }
+                (note.reason, note.until) = (Some(reason), time(after(self.now, pause(&action.retry, asks + 1))));
+            }
+            Outcome::Absent | Outcome::Answered(_) => {}
+        }
+        self.fact(Kind::Watched, op, note)
     }
 
     /// A success counts whenever it comes. Anything else counts only while the saga still waits for that answer.

@@ -146,8 +146,8 @@ impl Progress {
                 }
                 (own.phase, own.until, own.in_doubt) = (Phase::Doubted, until, true);
             }
-            Kind::StepFailed => (own.phase, own.at, own.until) = (Phase::Failed, at, until),
-            Kind::Watched => own.until = until,
+            Kind::StepFailed => (own.phase, own.at, own.until, own.asks) = (Phase::Failed, at, until, 0),
+            Kind::Watched => (own.until, own.asks) = (until, own.asks + u32::from(note.reason.is_some())),
             Kind::Escalated => own.escalations += 1,
             // A command gives its fields as a string of JSON.
             Kind::Signalled => {

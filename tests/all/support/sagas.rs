@@ -36,7 +36,7 @@ impl Market {
     /// Calls time out after `timeout`.
     pub fn new(kind: Kind, pipeline: &str, timeout: &str, switches: &[&str]) -> Market {
         let project = Project::empty();
-        let words = [&["payments", "payments.json", "--json", "--listen", "127.0.0.1:0"], switches].concat();
+        let words = [&["payments", "payments", "--json", "--listen", "127.0.0.1:0"], switches].concat();
         let process = project.spawn(&mut project.command(&words));
         let payments = Api(eventually("the payment service", || process.address()));
         let text = pipeline.replace("127.0.0.1:8090", &payments.0).replace("../data/", "");
@@ -49,9 +49,11 @@ impl Market {
         self.payments.send("PUT", "/switches", "", &switches.to_string()).unwrap().is(200);
     }
 
-    /// The kind and status of the provider's records of an order.
+    /// The statuses of the provider's records of an order, once all of its records can be seen.
     pub fn records(&self, order: &str) -> Vec<String> {
-        let records = self.project.read("payments.json");
+        eventually("the records", || (!self.project.path("payments/.open").exists()).then_some(()));
+        let files = self.project.files("payments").into_iter().filter(|file| file.ends_with(".json"));
+        let records: String = files.map(|file| self.project.read(&format!("payments/{file}"))).collect();
         let records = records.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         records.filter(|own| own["order_id"] == order).map(|own| own["status"].as_str().unwrap().into()).collect()
     }
