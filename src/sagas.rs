@@ -15,7 +15,7 @@ use crate::arguments::{PipelineFile, reason};
 use crate::report::{count, printable, say};
 use crate::{CLEAN, FINDINGS, Outcome};
 
-const STATUSES: [&str; 5] = ["running", "waiting", "compensating", "parked", "compensated"];
+const STATUSES: [&str; 6] = ["running", "held", "waiting", "compensating", "parked", "compensated"];
 /// For how long the writer of a partition in Kafka is listened for.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -26,7 +26,7 @@ pub struct Asking {
     /// List only those of this saga or reaction
     #[arg(long, value_name = "NAME")]
     saga: Option<String>,
-    /// List only those with this status
+    /// List only those with this status. Of the compensated, only those are open that watch for a late success
     #[arg(long, value_parser = STATUSES)]
     status: Option<String>,
     /// List at most this many, the parked ones first and then the oldest
@@ -56,6 +56,9 @@ enum Action {
         /// `succeeded` goes on, `failed` compensates, and `closed` ends it as it is
         #[arg(long = "as", value_name = "OUTCOME", value_parser = ["succeeded", "failed", "closed"])]
         outcome: String,
+        /// With `succeeded`: the step's result, if it declares one
+        #[arg(long, value_name = "JSON")]
+        result: Option<String>,
         /// Why, for the record
         #[arg(long, value_parser = reason)]
         reason: String,
@@ -68,17 +71,21 @@ fn find(plan: &Plan, name: &str) -> Result<usize, String> {
     found.ok_or_else(|| format!("there is no saga or reaction {name:?}; there are: {}", names.join(", ")))
 }
 
+fn status(open: &Open) -> &'static str {
+    if open.is_held { "held" } else { open.status.name() }
+}
+
 fn list(plan: &Plan, mut open: Vec<Open>, asking: &Asking) -> (String, u8) {
-    open.retain(|own| asking.status.as_ref().is_none_or(|status| status == own.status.name()));
+    open.retain(|own| asking.status.as_ref().is_none_or(|wanted| wanted == status(own)));
     open.sort_by_key(|own| own.status != Status::Parked);
-    let counts = STATUSES.map(|status| (status, open.iter().filter(|own| own.status.name() == status).count()));
+    let counts = STATUSES.map(|name| (name, open.iter().filter(|own| status(own) == name).count()));
     let exit = if open.first().is_some_and(|own| own.status == Status::Parked) { FINDINGS } else { CLEAN };
     let (shown, name) = (open.iter().take(asking.limit), |own: &Open| &plan.service.sagas[own.saga].name);
     if asking.json {
         let row = |own: &Open| {
             json!({
-                "saga": name(own), "id": own.id, "status": own.status, "step": own.step, "reason": own.reason,
-                "since": as_time::text(own.since), "due_at": own.due.map(as_time::text), "is_held": own.is_held,
+                "saga": name(own), "id": own.id, "status": status(own), "step": own.step, "reason": own.reason,
+                "since": as_time::text(own.since), "due_at": own.due.map(as_time::text),
             })
         };
         let (counts, sagas) = (Value::from_iter(counts), shown.map(row).collect::<Value>());
@@ -87,7 +94,7 @@ fn list(plan: &Plan, mut open: Vec<Open>, asking: &Asking) -> (String, u8) {
     let parts = counts.iter().filter(|own| own.1 > 0).map(|(status, number)| format!(", {number} {status}"));
     let mut lines = vec![format!("{} open{}", count(open.len() as u64, "is", "are"), parts.collect::<String>())];
     lines.extend(shown.map(|own| {
-        let status = if own.is_held { "held" } else { own.status.name() };
+        let status = status(own);
         let step = own.step.map(|step| format!(" at {step}")).unwrap_or_default();
         let reason = own.reason.map(|reason| format!("\n      {}", printable(reason))).unwrap_or_default();
         format!("  {} {}  {status}{step} since {}{reason}", name(own), printable(own.id), as_time::text(own.since))
@@ -167,8 +174,9 @@ pub fn run(asking: Asking) -> Outcome {
             let text = format!("{} will be tried again by a runner", ids.len());
             ask(&logs, saga, &ids, RETRY, &json!({})).inspect(|_| done("retried", &ids, text))
         }
-        Some(Action::Resolve { saga, id, outcome, reason }) => {
-            let (ids, body) = (std::slice::from_ref(id), json!({ "outcome": outcome, "reason": reason }));
+        Some(Action::Resolve { saga, id, outcome, result, reason }) => {
+            let (ids, body) =
+                (std::slice::from_ref(id), json!({ "outcome": outcome, "result": result, "reason": reason }));
             let text = format!("{saga} {id:?} is resolved as {outcome}");
             ask(&logs, find(&plan, saga)?, ids, RESOLVE, &body).inspect(|_| done("resolved", ids, text))
         }

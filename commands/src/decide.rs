@@ -11,10 +11,21 @@ use foldline_stores::log::{self, Event, Metadata, Trigger};
 use crate::aggregates::{Aggregates, State};
 use crate::answer::{Reason, Refusal};
 use crate::front::{Job, Order};
+use crate::input::derived_id;
 use crate::saga::trigger;
 
 /// Of one event's payload. With its envelope it fits a Kafka message of the default size.
 const PAYLOAD_BYTES: usize = 768 << 10;
+
+/// An event before it has a version.
+struct Draft<'a> {
+    /// Its position among the aggregate's.
+    event: usize,
+    id: Option<String>,
+    payload: String,
+    /// Those of its fields, where they are known.
+    values: Option<&'a [Datum<'a>]>,
+}
 
 /// Also gives the state after the events, which have been folded as a projection will fold them.
 pub(crate) fn decide(
@@ -63,15 +74,15 @@ pub(crate) fn decide(
         }
     }
 
-    // Each event's position among the aggregate's, its payload, and the values of its fields where those are known.
     let mut drafts = Vec::with_capacity(command.emits.len());
     if command.sender == Sender::Recorder {
         let mut given = order.fields.iter().filter_map(Datum::as_bytes);
-        while let Some((name, payload)) = given.next().zip(given.next()) {
+        while let [Some(name), Some(payload), Some(id)] = [given.next(), given.next(), given.next()] {
             let event =
                 aggregate.events.iter().position(|own| own.name.as_ref().is_some_and(|it| it.as_bytes() == name));
             let event = event.ok_or_else(|| refuse(format!("a saga has no event {}", render::excerpt(name))))?;
-            drafts.push((event, render::escape_invalid(payload), None));
+            let id = (!id.is_empty()).then(|| render::escape_invalid(id));
+            drafts.push(Draft { event, id, payload: render::escape_invalid(payload), values: None });
         }
     }
     for emit in command.emits.iter().filter(|_| command.sender != Sender::Recorder) {
@@ -93,11 +104,13 @@ pub(crate) fn decide(
         let mut payload = String::with_capacity(128);
         let members = rule.fields.iter().zip(values).filter(|member| !member.1.is_null());
         render::object(members.map(|(field, value)| (field.name(), *value, field.data_type())), &mut payload);
-        drafts.push((emit.event, payload, Some(values)));
+        let key = job.metadata.idempotency_key.as_ref().filter(|_| order.derives_ids);
+        let id = key.map(|key| derived_id(&[key, &drafts.len().to_string()]));
+        drafts.push(Draft { event: emit.event, id, payload, values: Some(values) });
     }
 
     let mut events = Vec::with_capacity(drafts.len());
-    for (event, payload, _) in &mut drafts {
+    for Draft { event, id, payload, .. } in &mut drafts {
         let rule = &aggregate.events[*event];
         let event_type = rule.name.as_deref().unwrap_or_default();
         if payload.len() > PAYLOAD_BYTES {
@@ -109,7 +122,7 @@ pub(crate) fn decide(
             seq: 0,
             stream: order.stream.clone(),
             version: version + 1 + events.len() as i64,
-            id: log::new_id(time),
+            id: id.take().unwrap_or_else(|| log::new_id(time)),
             event_type: event_type.into(),
             schema_version: rule.schema.unwrap_or(1),
             occurred_at: time,
@@ -134,7 +147,9 @@ pub(crate) fn decide(
         return Err(fail(format!("the rule of {} does not take it", events[index].event_type), &why));
     }
     for saga in plan.service.sagas.iter().filter(|saga| saga.trigger.aggregate == command.aggregate) {
-        for (event, (_, _, values)) in events.iter_mut().zip(&drafts).filter(|own| own.1.0 == saga.trigger.event) {
+        for (event, Draft { values, .. }) in
+            events.iter_mut().zip(&drafts).filter(|own| own.1.event == saga.trigger.event)
+        {
             let values =
                 values.unwrap_or_else(|| read_fields(&aggregate.events[saga.trigger.event].fields, event, arena));
             match trigger::mark(saga, event, values, &after.cells, arena) {

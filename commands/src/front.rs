@@ -13,7 +13,7 @@ use foldline_stores::log::{self, Log, Metadata, Stream, audit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::answer::{self, Answer, Reason, Refusal};
-use crate::input::{Reader, digest, digest_text, key_digest};
+use crate::input::{Reader, derived_id, digest_text, key_digest};
 use crate::writer::Writer;
 use crate::{Logs, Meters, upkeep};
 
@@ -46,6 +46,8 @@ pub struct Call<'a> {
     pub is_throttled: bool,
     /// It is not decided after this time, in microseconds since 1970.
     pub not_after: Option<i64>,
+    /// Whether its events' ids follow from its key, so that they set off the same operations after a restore.
+    pub derives_ids: bool,
     /// If it has been refused already, and is only to be audited.
     pub refusal: Option<Refusal>,
 }
@@ -57,6 +59,7 @@ pub(crate) struct Order {
     pub is_new: bool,
     pub is_throttled: bool,
     pub not_after: Option<i64>,
+    pub derives_ids: bool,
     pub fields: foldline_model::Row,
     pub expected_version: Option<i64>,
 }
@@ -211,17 +214,14 @@ impl Front {
         }
         // The same key leads to the same stream, and so to its receipt, through any process.
         let id = job.aggregate_id.get_or_insert_with(|| match &key {
-            Some(key) => {
-                let bytes = digest(&[&self.salt, kind, call.actor.unwrap_or_default(), key]);
-                uuid::Builder::from_custom_bytes(bytes).into_uuid().to_string()
-            }
+            Some(key) => derived_id(&[&self.salt, kind, call.actor.unwrap_or_default(), key]),
             None => log::new_id(log::now()),
         });
         job.metadata.idempotency_key = key.as_ref().map(|key| key_digest(kind, id, key));
         let (stream, is_new) =
             (Stream { kind: kind.clone(), id: id.as_str().into() }, call.aggregate_id.is_none() && key.is_none());
-        let Call { is_throttled, not_after, .. } = *call;
-        Ok(Order { stream, is_new, is_throttled, not_after, fields: input.fields, expected_version })
+        let Call { is_throttled, not_after, derives_ids, .. } = *call;
+        Ok(Order { stream, is_new, is_throttled, not_after, derives_ids, fields: input.fields, expected_version })
     }
 
     /// The answer comes once the command, or the record of its refusal, is in the log.

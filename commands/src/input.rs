@@ -52,7 +52,7 @@ impl Input {
 }
 
 /// Stored, so it may never change.
-pub(crate) fn digest(parts: &[&str]) -> [u8; 16] {
+fn digest(parts: &[&str]) -> [u8; 16] {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());
@@ -65,22 +65,30 @@ pub(crate) fn digest_text(parts: &[&str]) -> String {
     URL_SAFE_NO_PAD.encode(digest(parts))
 }
 
+/// A UUID.
+pub(crate) fn derived_id(parts: &[&str]) -> String {
+    uuid::Builder::from_custom_bytes(digest(parts)).into_uuid().to_string()
+}
+
 /// What the log keeps of an idempotency key.
 pub(crate) fn key_digest(stream_type: &str, stream_id: &str, key: &str) -> String {
     digest_text(&[stream_type, stream_id, key])
 }
 
-/// Reads a body that is the events themselves. Its fields are each one's type and payload, in turn.
+/// Reads a body that is the events themselves. Its fields are each one's type, payload and id, in turn. An id may be empty.
 fn read_events(body: &[u8]) -> Result<Input, String> {
     #[derive(serde::Deserialize)]
     struct Given<'a> {
         r#type: &'a str,
+        #[serde(default)]
+        id: &'a str,
         #[serde(borrow)]
         payload: &'a serde_json::value::RawValue,
     }
     let events: Vec<Given> =
         serde_json::from_slice(body).map_err(|error| format!("the body is not events: {error}"))?;
-    let fields = Row::pack(events.iter().flat_map(|event| [event.r#type, event.payload.get()].map(Datum::text)));
+    let fields =
+        Row::pack(events.iter().flat_map(|event| [event.r#type, event.payload.get(), event.id].map(Datum::text)));
     let redacted = json!({ "events": events.iter().map(|event| event.r#type).collect::<Vec<_>>() }).to_string();
     Ok(Input { fields, given: Row::default(), redacted, expected_version: None, idempotency_key: None })
 }

@@ -91,6 +91,10 @@ impl Projection {
                 Ok(_) if patience.is_stopping() => break,
                 Ok(_) => commits = is_projector,
                 Err(Error::OtherRules { .. }) if self.has_caught_up() && tables.is_some() => commits = false,
+                // It only answers its last reads, and a quick switch back has started its successor.
+                Err(Error::Fenced(_)) if tables.is_some() && !generation.is_serving().unwrap_or(true) => {
+                    commits = false
+                }
                 Err(Error::Fenced(place)) if tables.is_some() => {
                     tracing::warn!(
                         place,

@@ -44,7 +44,7 @@ fn reactions_keep_each_aggregates_order_behind_a_dead_letter(kind: Kind) {
     let listed = || project.on_data("sagas", &["--json"]).json();
     let open =
         eventually("the dead letter", || Some(listed()).filter(|own| own["open"] == 4 && own["counts"]["parked"] == 1));
-    assert_eq!(json!([open["sagas"][0]["saga"], open["sagas"][1]["is_held"]]), json!(["opened", true]));
+    assert_eq!(json!([open["sagas"][0]["saga"], open["sagas"][1]["status"]]), json!(["opened", "held"]));
     assert_eq!(provider.lines("/b/"), ["POST /b/1", "POST /b/2", "POST /b/3", "POST /b/5"]);
     running.stop(0);
 

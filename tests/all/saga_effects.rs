@@ -1,12 +1,14 @@
 //! What a saga sends to a provider, and what it makes of each kind of answer.
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
 use crate::support::assert_has;
 use crate::support::project::Project;
 use crate::support::running::eventually;
 use crate::support::sagas::{Heard, Provider};
-use crate::support::service::{Kind, on_each_log};
+use crate::support::service::{Kind, on_each_log, with_log};
 
 on_each_log!(a_compensation_that_keeps_failing_parks_the_saga_for_a_person);
 
@@ -241,4 +243,54 @@ fn no_refusal_hides_a_doubt_and_no_answer_passes_for_a_refund() {
         eventually("the dead letter", || api.all("/tables/r?limit=1").pop().filter(|row| row["status"] == "parked"));
     assert_has(parked["reason"].as_str().unwrap(), &["its trigger cannot be read"]);
     assert!(provider.lines("/r").is_empty());
+}
+
+#[test]
+fn a_person_gives_the_result_and_a_restored_log_repeats_the_same_keys() {
+    let provider = Provider::new(|_| (200, "{}".into()));
+    let note = "[[sagas.s.steps]]\nname = 'note'\ncommand = 'job.note'\nid = 'aggregate_id'\nfields.note = 'pay.ref'\n";
+    let hook = |name, on| format!("[reactions.{name}]\non = '{on}'\ncall = 'p'\npath = '/hook/{name}'\n");
+    let rest = [
+        SAGA,
+        &call("pay", "result.ref = 'text'\npivot = true"),
+        note,
+        &hook("x", "s.Completed"),
+        &hook("y", "job.Noted"),
+    ];
+    let project = Project::new(&with_log(&provider.pipeline(&rest.concat()), "archive = 'archive'"));
+    let (running, api) = project.serve(&[]);
+    api.open("j", "x");
+    api.row_with("s", "j", "status", "parked");
+    running.stop(0);
+    project.on_data("archive", &["--once"]).exits(0);
+    project.run(&["restore", "pipeline.toml", "--data", "restored"]).exits(0);
+
+    for (data, hooks) in [("data", 2), ("restored", 4)] {
+        let (running, api) = project.serve(&["--data", data]);
+        let resolve = |result: &[&str]| {
+            let words = [
+                "sagas",
+                "pipeline.toml",
+                "--data",
+                data,
+                "resolve",
+                "s",
+                "j",
+                "--as",
+                "succeeded",
+                "--reason",
+                "seen",
+            ];
+            project.run(&[&words, result].concat())
+        };
+        assert_has(&resolve(&[]).exits(1).error, &["the step has a result"]);
+        resolve(&["--result", "{}"]).exits(0);
+        api.row_with("s", "j", "reason", "the step `pay`: it was resolved, but the answer has no valid `ref`");
+        resolve(&["--result", r#"{"ref": "R1"}"#]).exits(0);
+        api.row_with("job", "j", "notes", "R1 ");
+        eventually("the hooks", || (provider.lines("/hook/").len() == hooks).then_some(()));
+        running.stop(0);
+    }
+    let hooks = provider.heard().into_iter().filter(|own| own.line.contains("/hook/")).flat_map(|own| own.headers);
+    assert_eq!(hooks.filter(|header| header.starts_with("idempotency-key")).collect::<HashSet<_>>().len(), 2);
 }

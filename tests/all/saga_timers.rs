@@ -168,6 +168,7 @@ fn the_deadline_turns_a_saga_back_only_before_its_pivot() {
     }
     world.send("s", "first", "past", json!({})).unwrap();
     world.comes_to("past", "StepStarted:rest");
+    assert_eq!(world.send("s", "first", "past", json!({})).unwrap_err().reason, Reason::Refused);
     world.reach("slow", 2 * HOUR);
     world.comes_to("slow", "StepFailed:first Compensated");
     world.reach("past", 9 * HOUR);

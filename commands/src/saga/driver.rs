@@ -16,7 +16,7 @@ use super::progress::Progress;
 use super::request::{Outcome, Request};
 use super::runner::Shared;
 use super::script::Values;
-use crate::input::key_digest;
+use crate::input::{derived_id, key_digest};
 use crate::{Logs, Reason, Refusal};
 
 /// An answer that the log does not take is kept for this many tries, before the saga is left in doubt.
@@ -43,6 +43,14 @@ pub(super) struct Driver<'a> {
     pub index: usize,
     pub id: &'a Arc<str>,
     pub start: Option<Start>,
+}
+
+/// An event in the body of the command that records it.
+#[derive(serde::Serialize)]
+struct Given<'a> {
+    r#type: Kind,
+    id: String,
+    payload: &'a Note,
 }
 
 /// A saga with the events that are not in the log yet.
@@ -135,7 +143,16 @@ impl Driver<'_> {
     async fn record(&self, Draft { progress, pending }: &mut Draft, due: Option<i64>) -> Result<(), Refusal> {
         let Some(last) = pending.last_mut() else { return Ok(()) };
         last.note.due_at = due.and_then(time);
-        let body = serde_json::to_string(pending).expect("facts have only text keys");
+        let id = |Fact { kind, note }: &Fact| {
+            let what = format!("{} {} {}", kind.once()?, note.step.as_deref().unwrap_or_default(), note.compensation);
+            Some(derived_id(&[&progress.trigger_id, &self.saga().name, self.id, &what]))
+        };
+        let given = pending.iter().map(|fact| Given {
+            r#type: fact.kind,
+            id: id(fact).unwrap_or_default(),
+            payload: &fact.note,
+        });
+        let body = serde_json::to_string(&given.collect::<Vec<_>>()).expect("facts have only text keys");
         let expected_version = Some(progress.version - pending.len() as i64);
         let errand = Errand { expected_version, ..self.errand(progress, &self.saga().name, RECORD, self.id, body) };
         self.shared.post.send(&errand).await?;

@@ -62,6 +62,25 @@ pub(super) enum Kind {
     Resolved,
 }
 
+impl Kind {
+    /// Whether a saga has at most one for each operation. The number is stored in its id, so it may never change.
+    pub fn once(self) -> Option<usize> {
+        use Kind::*;
+        let all = [
+            Started,
+            StepSucceeded,
+            StepSkipped,
+            StepRefused,
+            StepFailed,
+            CompensationSucceeded,
+            SucceededLate,
+            Completed,
+            Compensated,
+        ];
+        all.iter().position(|own| *own == self)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Time(#[serde(with = "as_time")] pub i64);
 
@@ -131,6 +150,8 @@ pub(super) struct Note {
     pub is_final: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_reversible: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_result: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub level: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -147,11 +168,9 @@ pub(super) struct Note {
     pub steps: Vec<Outline>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Fact {
-    #[serde(rename = "type")]
     pub kind: Kind,
-    #[serde(rename = "payload")]
     pub note: Note,
 }
 

@@ -11,7 +11,6 @@ use super::progress::{Op, Operation, Phase, Progress, Track};
 use super::request::{Outcome, Request};
 use super::script::{Judged, MISFIT, Values};
 
-const OVERDUE: &str = "the deadline has passed";
 const DECLINED: &str = "the answer does not meet `require`";
 
 /// A request, and what its answer will be about.
@@ -81,11 +80,18 @@ impl<'a> Machine<'a> {
         self.deadline(op).is_some_and(|deadline| deadline <= self.now)
     }
 
+    fn why_overdue(&self) -> String {
+        let expired = |step| format!("the lock of the step `{step}` has expired");
+        self.progress.expiring.as_ref().map_or("the deadline has passed".into(), expired)
+    }
+
     fn park(&self, op: Op, why: &str) -> Fact {
         let what = if op.is_compensation { "the compensation of" } else { "the step" };
         let reason = Some(format!("{what} `{}`: {why}", self.progress.tracks[op.track].outline.name));
         let is_reversible = !op.is_compensation && self.progress.failure.is_none() && !self.goes_only_forward();
-        self.fact(Kind::Parked, op, Note { reason, is_reversible, ..Note::default() })
+        let has_result = self.values.step(op.track).is_some_and(|step| !step.replies[0].fields.is_empty());
+        let needs_result = has_result && !op.is_compensation;
+        self.fact(Kind::Parked, op, Note { reason, is_reversible, needs_result, ..Note::default() })
     }
 
     /// Turns back where that is safe, and otherwise asks for a person.
@@ -179,7 +185,7 @@ impl<'a> Machine<'a> {
                     Note { reason: Some(own.reason.clone()), ..Note::default() },
                 ))
             }
-            _ if self.is_overdue(op) => self.give_up(op, step, OVERDUE),
+            _ if self.is_overdue(op) => self.give_up(op, step, &self.why_overdue()),
             (Phase::Resting, Some(until)) if until > self.now => {
                 Move::Rest(self.deadline(op).into_iter().chain([until]).min())
             }
@@ -209,7 +215,11 @@ impl<'a> Machine<'a> {
         let (own, mut escalation) = (self.progress.operation(op), None);
         let has_ended = own.until.is_some_and(|until| until <= self.now);
         if own.phase != Phase::Sent {
-            return if self.is_overdue(op) { self.give_up(op, step, OVERDUE) } else { self.begin_wait(op, step) };
+            return if self.is_overdue(op) {
+                self.give_up(op, step, &self.why_overdue())
+            } else {
+                self.begin_wait(op, step)
+            };
         }
         if let Does::Wait { escalations, .. } = &step.kind {
             match self.signalled(op, own.until.into_iter().chain(self.deadline(op)).min()).next() {
@@ -220,7 +230,7 @@ impl<'a> Machine<'a> {
             }
         }
         match () {
-            _ if self.is_overdue(op) => self.give_up(op, step, OVERDUE),
+            _ if self.is_overdue(op) => self.give_up(op, step, &self.why_overdue()),
             _ if has_ended => Move::Record(self.succeed(op, step, None)),
             _ if escalation.is_some_and(|time| time <= self.now) => Move::Record(self.fact(
                 Kind::Escalated,
@@ -258,9 +268,16 @@ impl<'a> Machine<'a> {
     /// A success that a person has reported is recorded as any other, so that it sets off the same reactions.
     fn vouched_for(&self) -> Option<Fact> {
         let both = |track| [false, true].map(|is_compensation| Op { track, is_compensation });
-        let is_new = |op: &Op| self.progress.operation(*op).is_vouched_for && !self.progress.operation(*op).is_done();
-        let op = (0..self.progress.tracks.len()).flat_map(both).find(is_new)?;
-        Some(self.succeed(op, self.values.step(op.track)?, None))
+        let mut open =
+            (0..self.progress.tracks.len()).flat_map(both).filter(|op| !self.progress.operation(*op).is_done());
+        let (op, result) = open.find_map(|op| Some((op, self.progress.operation(op).vouched.as_ref()?)))?;
+        let step = self.values.step(op.track)?;
+        Some(match self.values.judge(op, result.as_bytes()) {
+            _ if op.is_compensation || step.replies[0].fields.is_empty() => self.succeed(op, step, None),
+            Judged::Succeeded(result) => self.succeed(op, step, result),
+            Judged::Declined => self.park(op, &format!("it was resolved, but {DECLINED}")),
+            Judged::Unknown(why) => self.park(op, &format!("it was resolved, but {why}")),
+        })
     }
 
     fn drive(&mut self, op: Op) -> Move {

@@ -53,6 +53,7 @@ impl Errand {
             idempotency_key: self.idempotency_key.as_deref(),
             expected_version: self.expected_version,
             not_after: self.not_after,
+            derives_ids: true,
             body: self.body.as_bytes(),
             ..Call::default()
         };

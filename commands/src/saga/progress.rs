@@ -30,8 +30,8 @@ pub(super) struct Operation {
     pub in_doubt: bool,
     pub is_refused: bool,
     pub is_final: bool,
-    /// Whether a person has said that it succeeded.
-    pub is_vouched_for: bool,
+    /// The result with which a person has said that it succeeded.
+    pub vouched: Option<String>,
     pub at: i64,
     pub until: Option<i64>,
     pub escalations: usize,
@@ -70,12 +70,19 @@ pub(super) struct Progress {
     pub correlation_id: Option<String>,
     pub input: String,
     pub deadline: Option<i64>,
+    /// The step whose lock's expiry that is, if it is one.
+    pub expiring: Option<String>,
     pub tracks: Vec<Track>,
     /// Why it has turned back.
     pub failure: Option<String>,
     pub was_compensated: bool,
     /// Why it is parked, and at which operation, if at any.
     pub parked: Option<(String, Option<Op>)>,
+}
+
+/// A command gives a result as a string of JSON.
+fn given_result(note: &Note) -> String {
+    note.result.as_ref().and_then(|text| serde_json::from_str(text.get()).ok()).unwrap_or_default()
 }
 
 impl Progress {
@@ -106,11 +113,12 @@ impl Progress {
         };
     }
 
-    fn settle(&mut self, verdict: Option<Verdict>, reason: Option<String>) {
+    fn settle(&mut self, note: &Note) {
+        let (verdict, reason) = (note.outcome, note.reason.clone());
         let op = self.parked.take().and_then(|parked| parked.1);
         let own = op.map(|op| &mut self.tracks[op.track].operations[usize::from(op.is_compensation)]);
         match (verdict, own) {
-            (Some(Verdict::Succeeded), Some(own)) => own.is_vouched_for = true,
+            (Some(Verdict::Succeeded), Some(own)) => own.vouched = Some(given_result(note)),
             (Some(Verdict::Failed), Some(own)) => (own.phase, own.until, self.failure) = (Phase::Failed, None, reason),
             _ => {}
         }
@@ -149,12 +157,10 @@ impl Progress {
             Kind::StepFailed => (own.phase, own.at, own.until, own.asks) = (Phase::Failed, at, until, 0),
             Kind::Watched => (own.until, own.asks) = (until, own.asks + u32::from(note.reason.is_some())),
             Kind::Escalated => own.escalations += 1,
-            // A command gives its fields as a string of JSON.
-            Kind::Signalled => {
-                track.signals.push((at, result.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()))
-            }
+            Kind::Signalled => track.signals.push((at, given_result(note))),
             // A wait that is resumed needs another answer.
-            Kind::Parked if own.phase == Phase::Sent => track.signals.clear(),
+            Kind::Parked if own.phase == Phase::Sent => (track.signals, own.vouched) = Default::default(),
+            Kind::Parked => own.vouched = None,
             _ => {}
         }
     }
@@ -164,7 +170,9 @@ impl Progress {
         let track = self.tracks.iter().position(|track| Some(&track.outline.name) == note.step.as_ref());
         let op = track.map(|track| Op { track, is_compensation: note.compensation });
         op.into_iter().for_each(|op| self.advance(op, *kind, note));
-        self.deadline = self.deadline.into_iter().chain(note.deadline_at.map(|time| time.0)).min();
+        if let Some(time) = note.deadline_at.filter(|time| self.deadline.is_none_or(|known| time.0 < known)) {
+            (self.deadline, self.expiring) = (Some(time.0), note.step.clone());
+        }
         match kind {
             Kind::Started => {
                 let track = |outline: &Outline| Track { outline: outline.clone(), ..Track::default() };
@@ -182,7 +190,7 @@ impl Progress {
             Kind::Resumed => self.resume(),
             // The answer to an attempt can come after another runner has parked the saga.
             Kind::StepSucceeded | Kind::CompensationSucceeded | Kind::SucceededLate => self.resume(),
-            Kind::Resolved => self.settle(note.outcome, note.reason.clone()),
+            Kind::Resolved => self.settle(note),
             _ => {}
         }
         if !matches!(kind, Kind::Signalled | Kind::Resumed | Kind::Resolved) {

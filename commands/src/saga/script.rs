@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::fact::Outline;
 use super::progress::{Op, Phase, Progress, Track};
-use crate::input::digest;
+use crate::input::derived_id;
 
 /// Of a trigger's values, and of a step's result.
 pub(super) const VALUES_BYTES: usize = 64 << 10;
@@ -104,15 +104,14 @@ impl<'a> Values<'a> {
 
     /// What the step of a track reads, and this saga does not have.
     fn lack(&self, track: usize, step: &Step) -> Option<String> {
-        step.reads.iter().filter(|column| step.replies.iter().all(|own| !own.columns.contains(column))).find_map(
-            |column| {
-                let source = self.saga.steps.iter().position(|other| other.replies[0].columns.contains(column));
-                match source.filter(|source| !self.steps[..track].contains(&Some(*source))) {
-                    Some(source) => Some(format!("it has no step `{}` before it", self.saga.steps[source].name)),
-                    None => self.columns[*column].as_error().map(str::to_string),
-                }
-            },
-        )
+        let is_done = self.progress.tracks[track].operations[0].is_done();
+        (if is_done { &step.undo_reads } else { &step.reads }).iter().find_map(|column| {
+            let source = self.saga.steps.iter().position(|other| other.replies[0].columns.contains(column));
+            match source.filter(|source| !self.steps[..=track].contains(&Some(*source))) {
+                Some(source) => Some(format!("it has no step `{}` before it", self.saga.steps[source].name)),
+                None => self.columns[*column].as_error().map(str::to_string),
+            }
+        })
     }
 
     /// Why the pipeline file cannot take the saga to its end, if it cannot.
@@ -151,8 +150,7 @@ impl<'a> Values<'a> {
     /// The same for every attempt, in every process, and after a restore of the log.
     pub fn operation_id(&self, Op { track, is_compensation }: Op) -> String {
         let (step, way) = (&self.progress.tracks[track].outline.name, if is_compensation { "back" } else { "forward" });
-        let bytes = digest(&[&self.progress.trigger_id, &self.saga.name, self.id, step, way]);
-        uuid::Builder::from_custom_bytes(bytes).into_uuid().to_string()
+        derived_id(&[&self.progress.trigger_id, &self.saga.name, self.id, step, way])
     }
 
     fn name_operation(&self, op: Op, step: &Step, columns: &mut [Datum<'a>]) {

@@ -165,6 +165,9 @@ fn call(section: &Section, names: &Namespace, known: &Known) -> Option<(Work, St
         })
     };
     let method = section.get("method").and_then(|entry| entry.choice(&METHODS.map(|method| (method, method))));
+    if let Some(body) = section.get("body").filter(|_| method == Some("GET")) {
+        body.fail("a GET has no body", "put the values in `path`, as in \"/things?name={payload.name}\"");
+    }
     let (path, status) = (template("path").unwrap_or_default(), template("status"));
     let headers = section.entries("headers").into_iter().filter_map(header).collect();
     let body = section.get("body").map(|body| body.entries().into_iter().filter_map(member).collect());

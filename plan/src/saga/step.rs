@@ -33,8 +33,9 @@ pub struct Step {
     pub is_pivot: bool,
     /// Whether only the sagas that were started with it have it.
     pub is_retired: bool,
-    /// The columns that its expressions read.
+    /// The columns that its expressions read, and those of them that its compensation reads.
     pub reads: Vec<usize>,
+    pub undo_reads: Vec<usize>,
 }
 
 /// What is read from a reply or a callback.
@@ -75,6 +76,7 @@ impl Step {
             is_pivot: false,
             is_retired: false,
             reads: Vec::new(),
+            undo_reads: Vec::new(),
         }
     }
 
@@ -101,7 +103,8 @@ impl Step {
             .chain(self.replies.iter().flat_map(|own| &own.require))
             .flat_map(Expr::columns)
             .collect();
-        Step { reads, ..self }
+        let undoing = self.compensation.iter().flat_map(Action::exprs).chain(&self.replies[1].require);
+        Step { reads, undo_reads: undoing.flat_map(Expr::columns).collect(), ..self }
     }
 }
 
@@ -198,7 +201,11 @@ impl Reader<'_> {
         let times = section.get("escalate_after").map(Entry::one_or_more).unwrap_or_default();
         let mut escalations: Vec<_> = times.into_iter().filter_map(duration).collect();
         escalations.sort_unstable();
-        Kind::Wait { timeout: section.get("timeout").and_then(duration), escalations }
+        let timeout = section.get("timeout").and_then(duration);
+        if escalations.last().zip(timeout).is_some_and(|(last, timeout)| *last >= timeout) {
+            entry.fail("the wait times out before its last escalation", "raise `timeout`, or escalate sooner");
+        }
+        Kind::Wait { timeout, escalations }
     }
 
     pub fn step(&mut self, entry: Entry, earlier: &[Step]) -> Option<Step> {

@@ -34,8 +34,8 @@ const RECORDED: [(&str, &str, &str); 17] = [
         r#"subject = "payload.subject", started_at = "occurred_at","#,
     ),
     ("StepStarted", ATTEMPT.0, ATTEMPT.1),
-    ("StepSucceeded", RESULT, r#"reason = "NULL","#),
-    ("StepSkipped", "", ""),
+    ("StepSucceeded", RESULT, PASSED),
+    ("StepSkipped", "", r#"passed = "list_append(state.passed, payload.step)","#),
     ("StepRefused", REASON.0, REASON.1),
     ("StepFailed", REASON.0, r#"reason = "payload.reason", failure = "payload.reason","#),
     ("AttemptFailed", REASON.0, REASON.1),
@@ -47,8 +47,9 @@ const RECORDED: [(&str, &str, &str); 17] = [
     ("Escalated", r#"level = "bigint","#, ""),
     (
         "Parked",
-        r#"reason = "text", is_reversible = "boolean null","#,
-        r#"reason = "payload.reason", is_reversible = "coalesce(payload.is_reversible, false)","#,
+        r#"reason = "text", is_reversible = "boolean null", needs_result = "boolean null","#,
+        r#"reason = "payload.reason", is_reversible = "coalesce(payload.is_reversible, false)",
+           needs_result = "coalesce(payload.needs_result, false)","#,
     ),
     ("Completed", "", r#"reason = "NULL","#),
     ("Compensated", "", r#"reason = "state.failure","#),
@@ -57,6 +58,8 @@ const RECORDED: [(&str, &str, &str); 17] = [
 const ATTEMPT: (&str, &str) = (r#"operation_id = "text null", attempt = "bigint","#, r#"attempt = "payload.attempt","#);
 const REASON: (&str, &str) = (r#"reason = "text","#, r#"reason = "payload.reason","#);
 const RESULT: &str = r#"operation_id = "text null", result = "text null","#;
+const PASSED: &str = r#"reason = "NULL", passed = """CASE WHEN payload.operation_id IS NULL
+  THEN list_append(state.passed, payload.step) ELSE state.passed END""","#;
 
 const SAGA: &str = r#"
 [state]
@@ -67,6 +70,8 @@ subject = "text"
 reason = "text"
 failure = "text"
 is_reversible = "boolean default false"
+needs_result = "boolean default false"
+passed = "text[]"
 started_at = "timestamp"
 changed_at = "timestamp"
 due_at = "timestamp"
@@ -79,7 +84,7 @@ fields = { status = "text", reason = "text null" }
 set = { status = "payload.status", reason = "NULL", changed_at = "occurred_at" }
 
 [events.Resolved]
-fields = { status = "text", outcome = "text", reason = "text" }
+fields = { status = "text", outcome = "text", reason = "text", result = "text null" }
 set.status = "payload.status"
 set.reason = "payload.reason"
 set.failure = "CASE WHEN payload.outcome = 'failed' THEN payload.reason ELSE state.failure END"
@@ -95,11 +100,12 @@ guards = [{ require = "state.status = 'parked'", message = "it is not parked" }]
 emit = { type = "Resumed", payload.status = "CASE WHEN state.failure IS NULL THEN 'running' ELSE 'compensating' END" }
 
 [commands.resolve]
-fields = { outcome = "text", reason = "text" }
+fields = { outcome = "text", reason = "text", result = "text null" }
 guards = [
   { require = "command.outcome IN ('succeeded', 'failed', 'closed')", message = "the outcome is succeeded, failed or closed" },
   { require = "state.status = 'parked'", message = "it is not parked" },
   { require = "command.outcome = 'closed' OR state.step IS NOT NULL", message = "it is parked at no step, and can only be closed" },
+  { require = "command.outcome <> 'succeeded' OR NOT state.needs_result OR command.result IS NOT NULL", message = "the step has a result, so give that too, as JSON" },
   { require = "command.outcome <> 'failed' OR state.is_reversible", message = "it cannot be turned back: it is a reaction, past its pivot, or compensating already" },
 ]
 emit.type = "Resolved"
@@ -107,7 +113,7 @@ emit.payload.status = """CASE WHEN command.outcome = 'closed' THEN 'resolved'
   WHEN command.outcome = 'failed' OR state.failure IS NOT NULL THEN 'compensating' ELSE 'running' END"""
 "#;
 
-const STILL_WAITS: &str = r#"guards = [{ require = "state.failure IS NULL AND state.status NOT IN ('completed', 'resolved')", message = "the saga no longer waits for this" }]"#;
+const STILL_WAITS: &str = r#"guards = [{ require = "state.failure IS NULL AND state.status NOT IN ('completed', 'resolved') AND NOT coalesce(list_contains(state.passed, 'STEP'), false)", message = "the saga no longer waits for this" }]"#;
 
 const LOCK: &str = r#"
 state = { owner = "text", expires_at = "timestamp" }
@@ -201,7 +207,7 @@ set = {{ {sets} status = "payload.status", step = "payload.step", due_at = "payl
         }
         let answered = |step: &&(String, Entry)| step.1.get("wait").or(step.1.get("call")).is_some();
         for (name, step) in steps.iter().filter(answered) {
-            let guards = if step.get("wait").is_some() { STILL_WAITS } else { "" };
+            let guards = if step.get("wait").is_some() { STILL_WAITS.replace("STEP", name) } else { String::new() };
             let emit = format!(
                 r#"{{ type = "Signalled", payload = {{ status = "state.status", step = "'{name}'", at = "occurred_at" }} }}"#
             );
