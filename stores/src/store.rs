@@ -169,6 +169,22 @@ impl Store {
         self.sorted(self.request("list", folder, |path| self.client.list(Some(&path)).try_collect()).await?)
     }
 
+    /// All files but those in the folders inside `shallow`, which is at the top.
+    pub async fn list_around(&self, shallow: &str) -> Result<Vec<File>, StoreError> {
+        let request = |path: Path| async move {
+            let (top, shallow) = (self.client.list_with_delimiter(Some(&path)).await?, self.path(shallow)?);
+            let mut listed = top.objects;
+            for folder in top.common_prefixes {
+                listed.extend(match folder == shallow {
+                    true => self.client.list_with_delimiter(Some(&folder)).await?.objects,
+                    false => self.client.list(Some(&folder)).try_collect().await?,
+                });
+            }
+            Ok(listed)
+        };
+        self.sorted(self.request("list", "", request).await?)
+    }
+
     /// Those whose paths sort after `after`.
     pub async fn list_after(&self, folder: &str, after: &str) -> Result<Vec<File>, StoreError> {
         let request =

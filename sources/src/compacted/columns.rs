@@ -38,6 +38,12 @@ impl Selection {
         Selection { mask: ProjectionMask::roots(metadata.parquet_schema(), columns.clone()), columns }
     }
 
+    /// The same without one column, if it has that.
+    pub fn without(&self, column: usize, metadata: &ArrowReaderMetadata) -> Option<Selection> {
+        let others = self.columns.iter().copied().filter(|own| *own != column);
+        self.position(column).map(|_| Selection::of(others.collect(), metadata))
+    }
+
     fn position(&self, column: usize) -> Option<usize> {
         self.columns.binary_search(&column).ok()
     }

@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use arrow::array::{ArrayRef, RecordBatch, StringViewArray};
+use arrow::datatypes::{DataType, Fields, Schema};
 use bytes::{Buf, Bytes};
 use foldline_model::records::Records;
 use foldline_model::{Arena, Datum, columns};
@@ -68,7 +70,10 @@ impl ChunkReader for Direct {
 
 struct Indexed {
     metadata: ArrowReaderMetadata,
+    /// The ids, and the records.
     selections: [Selection; 2],
+    /// The records but for their ids, whose dictionary is the largest page that a look-up would read.
+    keyless: Option<Selection>,
     sums: Sums,
 }
 
@@ -90,6 +95,26 @@ impl Indexed {
             .with_batch_size(rows.len().min(BATCH_ROWS));
         let rows = RowSelection::from_consecutive_ranges([rows].into_iter(), all);
         builder.with_row_selection_policy(RowSelectionPolicy::Selectors).with_row_selection(rows).build()
+    }
+
+    /// Those rows, which all have the id.
+    fn records(
+        &self,
+        file: &Direct,
+        group: usize,
+        rows: Range<usize>,
+        id: &str,
+    ) -> Result<Vec<RecordBatch>, ParquetError> {
+        let complete = |batch: RecordBatch| {
+            let ids: ArrayRef = Arc::new(StringViewArray::from_iter_values(std::iter::repeat_n(id, batch.num_rows())));
+            let (schema, columns, _) = batch.into_parts();
+            let fields: Fields =
+                [&self.metadata.schema().fields()[KEY]].into_iter().chain(schema.fields()).cloned().collect();
+            RecordBatch::try_new(Schema::new(fields).into(), [ids].into_iter().chain(columns).collect())
+        };
+        let batches = self.rows(file, self.keyless.as_ref().unwrap_or(&self.selections[1]), group, rows)?;
+        let batches = batches.map(|batch| if self.keyless.is_some() { complete(batch?) } else { batch });
+        Ok(batches.collect::<Result<_, _>>()?)
     }
 
     /// The rows of a row group that have the id.
@@ -137,7 +162,10 @@ impl Indexes {
             .with_offset_index_mask(ColumnChunkMask::columns(leaves));
         let metadata =
             parsing(store, listed, || reader.read_page_indexes(file).and_then(|()| arrow_metadata(reader.finish()?)))?;
-        let (indexed, mut kept) = (Arc::new(Indexed { metadata, selections, sums: sums.clone() }), self.0.lock());
+        let is_text = *plain.schema().field(KEY).data_type() == DataType::Utf8View;
+        let keyless = selections[1].without(KEY, &plain).filter(|_| is_text);
+        let (indexed, mut kept) =
+            (Arc::new(Indexed { metadata, selections, keyless, sums: sums.clone() }), self.0.lock());
         if kept.1 > KEPT_BYTES {
             *kept = Default::default();
         }
@@ -150,7 +178,7 @@ impl Indexes {
         &self,
         opened: &Opened,
         file: &BucketFile,
-        id: &[u8],
+        id: &str,
         wanted: Option<&[bool]>,
         found: &mut Vec<Records>,
     ) -> Result<(), SourceError> {
@@ -167,13 +195,11 @@ impl Indexes {
         let indexed = known.map_or_else(|| self.load(opened, &direct), Ok)?;
         for group in 0..indexed.metadata.metadata().num_row_groups() {
             let (rows, selection) =
-                (parsing(store, &listed, || indexed.find(&direct, group, id))?, &indexed.selections[1]);
+                (parsing(store, &listed, || indexed.find(&direct, group, id.as_bytes()))?, &indexed.selections[1]);
             if rows.is_empty() {
                 continue;
             }
-            for batch in parsing(store, &listed, || {
-                Ok::<_, ParquetError>(indexed.rows(&direct, selection, group, rows)?.collect::<Result<Vec<_>, _>>()?)
-            })? {
+            for batch in parsing(store, &listed, || indexed.records(&direct, group, rows, id))? {
                 let batch = wanted.map_or(Ok(batch.clone()), |wanted| opened.keep(selection, &batch, wanted))?;
                 found.extend(
                     (batch.num_rows() > 0)
@@ -189,7 +215,7 @@ impl Indexes {
     pub fn find(&self, opened: &Opened, id: &str, wanted: Option<&[bool]>) -> Result<Vec<Records>, SourceError> {
         let (buckets, mut found) = (&opened.layer.buckets, Vec::new());
         for file in buckets[bucket_of(id.as_bytes(), buckets.len())].iter() {
-            self.find_in(opened, file, id.as_bytes(), wanted, &mut found)?;
+            self.find_in(opened, file, id, wanted, &mut found)?;
         }
         Ok(found)
     }

@@ -70,7 +70,13 @@ pub(super) fn list(
     let is_wanted = |path: &Path| Files::wants(glob, path);
     let store = Store::open(root, patience)?;
     let is_file = matches!(root, Location::Local(path) if !path.is_dir());
-    let mut listed = if is_file { Vec::new() } else { block_on(store.list(""))? };
+    // Walking the thousands of files of its layers would take most of a look-up's time.
+    let has_manifests = matches!(root, Location::Local(path) if path.join(FOLDER).join("manifests").is_dir());
+    let mut listed = match () {
+        _ if is_file => Vec::new(),
+        _ if has_manifests => block_on(store.list_around(FOLDER))?,
+        _ => block_on(store.list(""))?,
+    };
     if let Location::Local(root) = root
         && let Some(path) = unlisted(root, Path::new(""), &is_wanted)
     {
@@ -91,7 +97,7 @@ pub(super) fn list(
             hint: "read it with a source whose url is just that folder",
         });
     }
-    let is_compacted = listed.iter().any(|file| file.path.split('/').next() == Some(FOLDER));
+    let is_compacted = has_manifests || listed.iter().any(|file| file.path.split('/').next() == Some(FOLDER));
     listed.retain(|file| {
         !is_marker(file, glob.map_or("", |pattern| pattern.glob().glob())) && is_wanted(file.path.as_ref())
     });
