@@ -78,7 +78,7 @@ def dbos_rate(folder: Path, postgres: Postgres, threads: int, orders: int) -> fl
 
 
 def report_throughput(scratch: Path, quick: bool) -> None:
-    ours, theirs, widths = (2_000, 100, [4]) if quick else (100_000, 2_000, [1, 2, 4, 16])
+    ours, theirs, widths = (2_000, 100, [4]) if quick else (50_000, 1_000, [1, 2, 4, 16])
     with private_postgres(scratch) as postgres:
         peers = {threads: dbos_rate(scratch / f"dbos-{threads}", postgres, threads, theirs) for threads in widths}
     for threads, rate in peers.items():

@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("threads", type=int)
     arguments = parser.parse_args()
     url, threads, local = f"{arguments.url}?sslmode=disable", arguments.threads, threading.local()
-    pool = {"pool_size": threads, "max_overflow": 0, "pool_pre_ping": False}
+    pool = {"pool_size": threads + 4, "max_overflow": 0, "pool_pre_ping": False}
     DBOS(config={"name": "checkout", "system_database_url": url, "log_level": "ERROR", "db_engine_kwargs": pool})
     source = SQLAlchemyDatasource.create(url.replace("postgres://", "postgresql://"), engine_kwargs=pool)
     transaction = source.transaction(isolation_level="READ COMMITTED")

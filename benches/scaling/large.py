@@ -64,8 +64,8 @@ def command_rates(scratch: Path, seconds: int) -> None:
     config.write_text(service_config())
     log = Log("sqlite", scratch, "")
     with serve(config, scratch / "data", "command") as server:
-        for turn, (rate, share) in enumerate([(5000, 0.5), (0, 0.5), (0, 1.0)]):
-            (own := scratch / "own-orders").write_text("".join(ids[turn::3]))
+        for turn, (rate, share) in enumerate([(5000, 0.25), (5000, 0.5), (0, 0.5), (0, 1.0)]):
+            (own := scratch / "own-orders").write_text("".join(ids[turn::4]))
             count = 5000 * seconds
             result = log.send([server], rate=rate, commands=count, old_orders=own, old_share=share, stale_share=0)
             if result["overloaded"] or abs(result["old_accepted"] / count - share) > 0.05:
@@ -90,7 +90,7 @@ def report_stored(scratch: Path, quick: bool, usual: Workload) -> None:
     def replay(name: str, limit: int, target: str) -> None:
         shutil.rmtree(scratch / "out")
         cost = run([FOLDLINE, "replay", config, "--memory", f"{limit}MiB", "--json"], places, output=printed)
-        apart(check, scratch, 16_000 * seconds)
+        apart(check, scratch, 21_000 * seconds)
         rate = deliveries(printed) / cost.seconds
         print(f"{name:32}{cost}  {rate:12,.0f} events/s, {rate / usual_rate:.2f} of that ({target})", flush=True)
 
