@@ -96,8 +96,8 @@ def idle_share(server: Server, seconds: float) -> float:
     """The share of one core that the process uses."""
 
     def used() -> float:
-        threads = Path(f"/proc/{server.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        user, system = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     time.sleep(seconds / 5)
     before = used()
@@ -106,7 +106,7 @@ def idle_share(server: Server, seconds: float) -> float:
 
 
 def report_waiting(scratch: Path, quick: bool) -> None:
-    orders, seconds = (5_000, 1) if quick else (1_000_000, 10)
+    orders, seconds = (5_000, 1) if quick else (1_000_000, 20)
     with shop(scratch / "waiting", (FIRST_STEP, WAIT), ('deadline = "15m"', 'deadline = "30d"')) as market:
         market.payments()
         server = market.serve("service", "command,saga")
