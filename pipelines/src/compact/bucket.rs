@@ -24,8 +24,9 @@ const ROW_GROUP_ROWS: usize = 1 << 15;
 const ROW_GROUP_BYTES: usize = 16 << 20;
 const FILE_BYTES: usize = 32 << 20;
 /// A look-up reads one page of each column.
-const PAGE_BYTES: usize = 8 << 10;
-const KEY_PAGE_ROWS: usize = 1024;
+const PAGE_BYTES: usize = 4 << 10;
+const PAGE_ROWS: usize = 2048;
+const KEY_PAGE_ROWS: usize = 256;
 
 fn unwritable(cause: ParquetError) -> Error {
     Error::Workers(format!("cannot encode the archive's records: {cause}"))
@@ -53,6 +54,8 @@ pub(super) fn properties(layout: &Layout) -> Result<WriterProperties, Error> {
         let (path, root) = (|| column.path().clone(), leaves.get_column_root_idx(leaf));
         if root < layout.shape.place && !layout.shape.originals.contains(&root) {
             builder = builder.set_column_data_page_size_limit(path(), 1 << 20);
+        } else {
+            builder = builder.set_column_data_page_row_count_limit(path(), PAGE_ROWS);
         }
         if matches!(column.physical_type(), Type::INT32 | Type::INT64) {
             let encoding = if root == EVENT_HASH { Encoding::PLAIN } else { Encoding::DELTA_BINARY_PACKED };
@@ -64,7 +67,8 @@ pub(super) fn properties(layout: &Layout) -> Result<WriterProperties, Error> {
                 .set_column_statistics_enabled(path(), EnabledStatistics::Page)
                 .set_column_compression(path(), Compression::UNCOMPRESSED);
             builder = builder
-                .set_column_dictionary_page_size_limit(path(), 1 << 20)
+                .set_column_dictionary_enabled(path(), false)
+                .set_column_encoding(path(), Encoding::DELTA_BYTE_ARRAY)
                 .set_column_data_page_row_count_limit(path(), KEY_PAGE_ROWS);
         }
     }

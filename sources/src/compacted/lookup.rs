@@ -125,6 +125,11 @@ impl Indexed {
         else {
             return Err(ParquetError::General("it has no page index".into()));
         };
+        // Rows are sorted, so most row groups are ruled out by their ends.
+        let last_max = pages.len().checked_sub(1).and_then(|last| bounds.max_value(last));
+        if pages.is_empty() || last_max.is_some_and(|max| max < id) || bounds.min_value(0).is_some_and(|min| id < min) {
+            return Ok(0..0);
+        }
         let may_have = |page: &usize| {
             bounds.max_value(*page).is_some_and(|max| id <= max) && bounds.min_value(*page).is_some_and(|min| min <= id)
         };
