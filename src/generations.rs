@@ -100,17 +100,31 @@ fn open(file: &PipelineFile) -> Result<Generations, Box<dyn std::error::Error>> 
     Ok(Generations::open(&Arc::new(file.load()?), &Patience::default())?)
 }
 
+/// For work beside a run in the same process. It is the first to give up when memory runs out.
+pub fn yielding(means: &Means) -> Means {
+    Means { memory: Some(means.bytes() / 10 * 9), last_resort: None, ..means.clone() }
+}
+
+pub fn check_accepted(names: &[String]) -> Result<(), String> {
+    names.iter().find(|name| !name.contains(':')).map_or(Ok(()), |name| {
+        Err(format!(
+            "{name:?} does not say what kind of thing is accepted\n  hint: use the names that `diff` gives, as in new-column:orders.note or gap:*"
+        ))
+    })
+}
+
+/// Why the candidate has not been promoted, if it has not.
+pub fn not_promoted(diff: &Diff) -> Option<String> {
+    let open = diff.obstacles.iter().filter(|obstacle| !obstacle.is_accepted).count() as u64;
+    (open > 0)
+        .then(|| format!("{} is not promoted: {} not accepted", diff.candidate, count(open, "thing is", "things are")))
+}
+
 impl Gate {
     fn accepted(&self) -> Result<Vec<String>, String> {
         let listed = self.accept_file.as_deref().map(foldline::list::read).transpose()?;
-        let names = listed.into_iter().flatten().chain(self.accept.iter().cloned());
-        let check = |name: String| match name.contains(':') {
-            true => Ok(name),
-            false => Err(format!(
-                "{name:?} does not say what kind of thing is accepted\n  hint: use the names that `diff` gives, as in new-column:orders.note or gap:*"
-            )),
-        };
-        names.map(check).collect()
+        let names: Vec<_> = listed.into_iter().flatten().chain(self.accept.iter().cloned()).collect();
+        check_accepted(&names).map(|()| names)
     }
 
     fn show(&self, diff: &Diff, is_promoted: Option<bool>) {
@@ -212,13 +226,8 @@ pub fn run(switching: Switching) -> Outcome {
             let diff =
                 with_progress(|report| generations.promote(gate.generation.as_deref(), &accepted, &means, report))?;
             gate.show(&diff, Some(diff.is_clear()));
-            if !diff.is_clear() {
-                let open = count(
-                    diff.obstacles.iter().filter(|obstacle| !obstacle.is_accepted).count() as u64,
-                    "thing is",
-                    "things are",
-                );
-                return Err(format!("{} is not promoted: {open} not accepted\n  hint: mend the cause, or name what is known with --accept", diff.candidate).into());
+            if let Some(why) = not_promoted(&diff) {
+                return Err(format!("{why}\n  hint: mend the cause, or name what is known with --accept").into());
             }
             publish(&generations, &diff.candidate, &means)
         }

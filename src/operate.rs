@@ -34,9 +34,26 @@ fn line(reject: &Reject) -> String {
     )
 }
 
-fn rejects(inspection: &Inspection, id: Option<String>, all: bool, raw: bool, json: bool) -> Outcome {
+/// The one with this id, or else the unresolved ones or `all`.
+pub fn find_rejects(inspection: &Inspection, id: Option<&str>, all: bool) -> Vec<Reject> {
     let mut rejects = inspection.rejects();
-    rejects.retain(|reject| id.as_ref().map_or(all || !reject.resolved, |id| reject.id == *id));
+    rejects.retain(|reject| id.map_or(all || !reject.resolved, |id| reject.id == id));
+    rejects
+}
+
+/// Without `ids` it is of all unresolved poison, and `None` if there is none.
+pub fn redrive(inspection: &Inspection, ids: Vec<String>, record: Option<String>) -> Result<Option<Repair>, String> {
+    if let Some(record) = record {
+        let [reject] = <[_; 1]>::try_from(ids).map_err(|_| "a record corrects one reject, so give one id")?;
+        return Ok(Some(Repair::Correct { reject, record }));
+    }
+    let poison = || find_rejects(inspection, None, false).into_iter().filter(|reject| reject.reason == "poison");
+    let rejects = if ids.is_empty() { poison().map(|reject| reject.id).collect() } else { ids };
+    Ok((!rejects.is_empty()).then_some(Repair::Redrive { rejects }))
+}
+
+fn rejects(inspection: &Inspection, id: Option<String>, all: bool, raw: bool, json: bool) -> Outcome {
+    let rejects = find_rejects(inspection, id.as_deref(), all);
     match (&id, rejects.first()) {
         (Some(id), None) => {
             return Err(format!("there is no reject {id:?}\n  hint: `foldline rejects CONFIG --all` lists them").into());
@@ -80,21 +97,13 @@ pub fn run(operation: Operation) -> Outcome {
     let inspection = Inspection::open(file.load()?)?;
     let (repair, reason) = match operation {
         Operation::Rejects { id, all, raw, json, .. } => return rejects(&inspection, id, all, raw, json),
-        Operation::Redrive { ids, record: Some(path), reason, .. } => {
-            let [reject] = <[_; 1]>::try_from(ids).map_err(|_| "--record corrects one reject, so give one id")?;
-            (Repair::Correct { reject, record: read_record(&path)? }, reason)
-        }
-        Operation::Redrive { ids, reason, .. } if ids.is_empty() => {
-            let poison =
-                inspection.rejects().into_iter().filter(|reject| !reject.resolved && reject.reason == "poison");
-            let rejects: Vec<_> = poison.map(|reject| reject.id).collect();
-            if rejects.is_empty() {
+        Operation::Redrive { ids, record, reason, .. } => {
+            let Some(repair) = redrive(&inspection, ids, record.as_deref().map(read_record).transpose()?)? else {
                 say("There is no unresolved poison, so nothing was recorded".into());
                 return Ok(CLEAN);
-            }
-            (Repair::Redrive { rejects }, reason)
+            };
+            (repair, reason)
         }
-        Operation::Redrive { ids, reason, .. } => (Repair::Redrive { rejects: ids }, reason),
         Operation::Skip { aggregate, aggregate_id, version, reason, .. } => {
             (Repair::Skip(Version { aggregate, aggregate_id, version }), reason)
         }

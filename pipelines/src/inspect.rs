@@ -44,6 +44,16 @@ pub struct Gap {
     pub since: Option<i64>,
 }
 
+/// All breaks of one key. What differs is in `foldline_breaks`, which a checkpoint does not keep.
+#[derive(Debug, Serialize)]
+pub struct Break {
+    pub name: String,
+    pub key: Option<String>,
+    /// In milliseconds since 1970.
+    pub since: Option<i64>,
+    pub alarm: bool,
+}
+
 pub struct Inspection {
     pub(crate) plan: Arc<Plan>,
     pub(crate) folder: Folder,
@@ -62,7 +72,10 @@ fn number(row: &Row, column: usize) -> Option<i64> {
 
 impl Inspection {
     pub fn open(plan: Plan) -> Result<Inspection, Error> {
-        let Generation { plan, folder, .. } = Generations::open(&plan.into(), &Patience::default())?.serving()?;
+        Inspection::of(Generations::open(&plan.into(), &Patience::default())?.serving()?)
+    }
+
+    pub fn of(Generation { plan, folder, .. }: Generation) -> Result<Inspection, Error> {
         let read = |manifest: Manifest| {
             let [findings, steps] =
                 [Shelf::Findings, Shelf::Steps].map(|shelf| folder.read_merged(&manifest, shelf, |_| true));
@@ -122,6 +135,17 @@ impl Inspection {
         let mut gaps: Vec<_> = ages::load(&self.findings).filter_map(gap).collect();
         gaps.sort_by(|left, right| (left.since, &left.aggregate_id).cmp(&(right.since, &right.aggregate_id)));
         gaps
+    }
+
+    /// By reconciliation and key.
+    pub fn breaks(&self) -> Vec<Break> {
+        let each = |(identity, (since, alarm)): (Row, (Option<i64>, bool))| {
+            let (name, key, since) = (text(&identity, 1)?, text(&identity, 2), since.map(|since| since / 1000));
+            (number(&identity, 0)? != ages::GAP).then_some(Break { name, key, since, alarm })
+        };
+        let mut breaks: Vec<_> = ages::load(&self.findings).filter_map(each).collect();
+        breaks.sort_by(|left, right| (&left.name, &left.key).cmp(&(&right.name, &right.key)));
+        breaks
     }
 
     /// `place` is an aggregate id and a version.
