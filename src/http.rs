@@ -1,5 +1,6 @@
 //! What every HTTP server here shares: its limits, and the form of its answers.
 
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,6 +21,9 @@ const CONNECTIONS: usize = 10_000;
 /// Of a request's line and headers. The time also ends an idle connection.
 const HEAD_BYTES: usize = 32 << 10;
 const HEAD_TIME: Duration = Duration::from_secs(30);
+/// How many rows a page has by default, and at most. It ends early once it has that many bytes.
+pub const PAGE_ROWS: [usize; 2] = [100, 1000];
+pub const PAGE_BYTES: usize = 4 << 20;
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<Full<Bytes>>;
@@ -66,6 +70,10 @@ impl Problem {
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, code, detail)
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub fn member(mut self: Box<Self>, name: &str, value: impl Into<Value>) -> Box<Problem> {
         self.body[name] = value.into();
         self
@@ -83,6 +91,48 @@ impl Problem {
 }
 
 pub type Reply = Result<Response, Box<Problem>>;
+
+pub fn no_route() -> Box<Problem> {
+    Problem::new(StatusCode::NOT_FOUND, "no_route", "there is no such route")
+}
+
+pub fn other_method(allowed: &str) -> Box<Problem> {
+    Problem::new(StatusCode::METHOD_NOT_ALLOWED, "no_route", format!("this route takes {allowed}"))
+        .header(header::ALLOW, allowed)
+}
+
+pub fn no_parameter(name: &str, known: &[&str]) -> Box<Problem> {
+    let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+    Problem::invalid(format!("`{name}` is not a parameter; there are: {known}"))
+}
+
+/// A segment of a path.
+pub fn decode(segment: &str) -> Result<Cow<'_, str>, Box<Problem>> {
+    percent_encoding::percent_decode_str(segment).decode_utf8().map_err(|_| Problem::invalid("the path is not UTF-8"))
+}
+
+/// A query's parameters.
+pub fn parameters(query: Option<&str>) -> url::form_urlencoded::Parse<'_> {
+    url::form_urlencoded::parse(query.unwrap_or_default().as_bytes())
+}
+
+pub fn number(name: &str, text: &str, range: std::ops::RangeInclusive<i64>) -> Result<i64, Box<Problem>> {
+    let wrong =
+        || Problem::invalid(format!("`{name}` must be a whole number from {} to {}", range.start(), range.end()));
+    text.parse().ok().filter(|number| range.contains(number)).ok_or_else(wrong)
+}
+
+pub fn limit(text: &str) -> Result<usize, Box<Problem>> {
+    number("limit", text, 1..=PAGE_ROWS[1] as i64).map(|limit| limit as usize)
+}
+
+/// Does what waits for a log or a store on a thread of its own.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Box<Problem>> + Send + 'static,
+) -> Result<T, Box<Problem>> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.unwrap_or_else(|_| Err(Problem::unavailable("failed", "the service is stopping")))
+}
 
 /// Serves for as long as the process lives, and gives the address that it has got.
 pub fn listen<F: Future<Output = Reply> + Send + 'static>(

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::http::Problem;
 
-pub(super) struct Caller {
+pub struct Caller {
     /// `None` where there are no tokens.
     pub actor: Option<String>,
     scopes: Vec<Scope>,
@@ -32,7 +32,7 @@ impl Caller {
     }
 }
 
-pub(super) struct Access {
+pub struct Access {
     /// By the token's digest, so that the time of a look-up says nothing about a token.
     callers: HashMap<[u8; 32], Caller>,
     anyone: Option<Caller>,

@@ -24,7 +24,7 @@ use crate::http::{self, Problem, Reply};
 const BODY_BYTES: usize = 256 << 10;
 const BODY_TIME: Duration = Duration::from_secs(10);
 
-async fn read_body(body: Incoming) -> Result<Bytes, Refusal> {
+pub async fn read_body(body: Incoming) -> Result<Bytes, Refusal> {
     let too_large =
         || Reason::TooLarge.because(format!("the body is larger than the limit of {} KiB", BODY_BYTES >> 10));
     if body.size_hint().lower() > BODY_BYTES as u64 {
@@ -67,7 +67,7 @@ fn read_head<'a>(head: &'a Parts, command: &Command, call: &mut Call<'a>) -> Res
     }
 }
 
-fn refuse(service: &Service, command: &Command, refusal: Refusal) -> Box<Problem> {
+pub fn problem_of(refusal: &Refusal) -> Box<Problem> {
     let status = match refusal.reason {
         Reason::Invalid => StatusCode::BAD_REQUEST,
         Reason::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
@@ -81,7 +81,11 @@ fn refuse(service: &Service, command: &Command, refusal: Refusal) -> Box<Problem
         Reason::Unfoldable => StatusCode::INTERNAL_SERVER_ERROR,
         Reason::Elsewhere { .. } => StatusCode::TEMPORARY_REDIRECT,
     };
-    let problem = Problem::new(status, refusal.reason.name(), refusal.detail);
+    Problem::new(status, refusal.reason.name(), &refusal.detail)
+}
+
+fn refuse(service: &Service, command: &Command, refusal: Refusal) -> Box<Problem> {
+    let problem = problem_of(&refusal);
     match (refusal.reason, refusal.current_version) {
         // The id goes along, also where it has just been drawn.
         (Reason::Elsewhere { url, aggregate_id }, _) => problem.header(

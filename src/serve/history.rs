@@ -10,12 +10,9 @@ use foldline_sources::SourceError;
 use hyper::StatusCode;
 use tokio::sync::Semaphore;
 
-use super::Service;
-use super::lanes::{Lane, failed};
-use super::routes::{PAGE_ROWS, blocking, misdirected, number, parameters};
-use super::rows::PAGE_BYTES;
-use crate::history::{AsOf, Clock, as_json, find_aggregate, findings_as_json};
-use crate::http::{self, Problem, Reply};
+use super::lanes::failed;
+use crate::http::{self, PAGE_BYTES, PAGE_ROWS, Problem, Reply, number, parameters};
+use crate::timeline::{AsOf, Clock, as_json, find_aggregate, findings_as_json};
 
 /// A source without an index is read whole, so few may be under way.
 static PLACES: Semaphore = Semaphore::const_new(2);
@@ -28,9 +25,10 @@ pub(super) const PARAMETERS: [(&str, &str); 5] = [
     super::reads::GENERATION,
 ];
 
-pub(super) async fn answer(
-    service: &Arc<Service>,
-    lane: Arc<Lane>,
+/// `path` is an aggregate and an id. `historian` may block.
+pub async fn answer(
+    historian: impl FnOnce() -> Result<Arc<Historian>, Box<Problem>> + Send + 'static,
+    means: Means,
     path: &[Cow<'_, str>],
     query: Option<&str>,
 ) -> Reply {
@@ -45,39 +43,25 @@ pub(super) async fn answer(
                 )
             }
             "after" => after = Some(number(&name, &value, i64::MIN..=i64::MAX)?),
-            "limit" => limit = number(&name, &value, 1..=PAGE_ROWS[1] as i64)? as usize,
+            "limit" => limit = http::limit(&value)?,
             "generation" => {}
-            _ => {
-                return Err(Problem::invalid(format!(
-                    "`{name}` is not a parameter; there are: {}",
-                    PARAMETERS.map(|own| own.0).join(", ")
-                )));
-            }
+            _ => return Err(http::no_parameter(&name, &PARAMETERS.map(|own| own.0))),
         }
     }
-    let aggregate =
-        find_aggregate(&lane.plan, &path[0]).map_err(|why| Problem::new(StatusCode::NOT_FOUND, "not_found", why))?;
-    let (id, cut) = (path[1].to_string(), as_of.cut().map_err(Problem::invalid)?);
-    lane.tables.as_ref().ok_or_else(|| misdirected("query"))?;
+    let (aggregate, id, cut) = (path[0].to_string(), path[1].to_string(), as_of.cut().map_err(Problem::invalid)?);
     let place = PLACES.acquire().await;
-    let work = move |service: &Service| {
-        let (generation, _place) = (
-            lane.generation.as_ref().ok_or_else(|| Problem::unavailable("starting", "the service is starting"))?,
-            place,
-        );
-        let historian = match lane.historian.get() {
-            Some(known) => known,
-            None => Historian::new(generation)
-                .map(|new| lane.historian.get_or_init(|| new))
-                .map_err(|error| failed(&error))?,
-        };
-        let history = historian
-            .ask(aggregate, &id, cut, Means { workers: 1, last_resort: None, ..service.lanes.means.clone() })
-            .map_err(|error| match error {
-                foldline::Error::Source(SourceError::Mismatch { problem, .. }) if cut.is_some() => {
-                    Problem::invalid(problem.message)
+    let work = move || {
+        let (historian, _place) = (historian()?, place);
+        let aggregate = find_aggregate(historian.plan(), &aggregate)
+            .map_err(|why| Problem::new(StatusCode::NOT_FOUND, "not_found", why))?;
+        let history =
+            historian.ask(aggregate, &id, cut, Means { workers: 1, last_resort: None, ..means }).map_err(|error| {
+                match error {
+                    foldline::Error::Source(SourceError::Mismatch { problem, .. }) if cut.is_some() => {
+                        Problem::invalid(problem.message)
+                    }
+                    other => failed(&other),
                 }
-                other => failed(&other),
             })?;
         let (mut events, mut bytes, mut last, mut next) = (Vec::new(), 0, None, None);
         let each = history.each(after, |moment| {
@@ -99,5 +83,5 @@ pub(super) async fn answer(
         );
         Ok(http::json(StatusCode::OK, body))
     };
-    blocking(service, work).await
+    http::blocking(work).await
 }

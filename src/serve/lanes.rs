@@ -15,7 +15,7 @@ use hyper::StatusCode;
 use parking_lot::{Mutex, RwLock};
 
 use super::projection::Projection;
-use super::routes::Routes;
+use super::routes::{Routes, misdirected};
 use crate::http::Problem;
 
 const SUBJECT: &str = "the switch of generations";
@@ -34,7 +34,7 @@ pub(super) struct Lane {
     /// With the role `query`.
     pub tables: Option<Arc<Tables>>,
     pub projection: Projection,
-    pub historian: OnceLock<Historian>,
+    historian: OnceLock<Arc<Historian>>,
 }
 
 /// A lane and the thread that keeps it current.
@@ -66,6 +66,18 @@ impl Lane {
             projection: Projection::default(),
             historian: OnceLock::new(),
         }))
+    }
+
+    /// It may block.
+    pub fn historian(&self) -> Result<Arc<Historian>, Box<Problem>> {
+        self.tables.as_ref().ok_or_else(|| misdirected("query"))?;
+        let starting = || Problem::unavailable("starting", "the service is starting");
+        match self.historian.get() {
+            Some(known) => Ok(known.clone()),
+            None => Historian::new(self.generation.as_ref().ok_or_else(starting)?)
+                .map(|new| self.historian.get_or_init(|| new.into()).clone())
+                .map_err(|error| failed(&error)),
+        }
     }
 
     pub fn seq(&self) -> Option<i64> {
@@ -195,8 +207,7 @@ impl Lanes {
             }
             None => {}
         }
-        // It is the first to give up when memory runs out.
-        let means = Means { memory: Some(self.means.bytes() / 10 * 9), last_resort: None, ..self.means.clone() };
+        let means = crate::generations::yielding(&self.means);
         let canary =
             self.start(generation, means, false, false, &Patience::default()).map_err(|error| failed(&error))?;
         Ok(canaries.entry(name.into()).or_insert((canary, Instant::now())).0.0.clone())
@@ -223,7 +234,7 @@ fn retire(running: Running) {
 }
 
 /// The cause is logged, since it names places that a caller need not know.
-pub(super) fn failed(error: &Error) -> Box<Problem> {
+pub fn failed(error: &Error) -> Box<Problem> {
     tracing::warn!(cause = %error, "a request could not be answered");
     Problem::unavailable("failed", "the checkpoints or the sources cannot be read")
 }

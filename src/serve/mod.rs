@@ -2,7 +2,7 @@
 
 mod access;
 mod commands;
-mod history;
+pub mod history;
 mod lanes;
 mod openapi;
 mod projection;
@@ -22,11 +22,16 @@ use foldline_pipelines::freshness::{Freshness, Reached};
 use foldline_plan::purpose::Purpose;
 use foldline_plan::source::Medium;
 use foldline_stores::log::{self, Log, LogError, RESTORING};
+use prometheus_client::metrics::counter::Counter;
 
-use self::access::Access;
+pub use self::access::{Access, Caller};
+pub use self::commands::{problem_of, read_body};
 use self::lanes::Lanes;
+pub use self::lanes::failed;
 use self::routes::Routes;
+pub use self::routes::log_failed;
 use crate::arguments::{Role, Serving};
+use crate::console::Console;
 use crate::{CLEAN, Outcome, http, process};
 
 /// How often the logs are asked for their ends, and the outbox and the checkpoints for their state.
@@ -47,11 +52,13 @@ struct Service {
     routes: Routes,
     access: Access,
     lanes: Lanes,
+    console: Arc<Console>,
     /// Whether it has the role `query` or `projector`.
     projects: bool,
     takes_commands: bool,
     started: OnceLock<Started>,
     meters: Meters,
+    reads: Counter,
     patience: Patience,
 }
 
@@ -84,6 +91,7 @@ impl Service {
 
     fn register(&self, registry: &mut prometheus_client::registry::Registry) {
         self.meters.register(registry);
+        registry.register("reads", "Reads of tables answered, with rows or with the lack of one", self.reads.clone());
         self.started.get().iter().flat_map(|started| &started.runner).for_each(|runner| runner.register(registry));
     }
 
@@ -184,10 +192,12 @@ pub fn run(serving: Serving) -> Outcome {
         routes: Routes::new(&plan)?,
         access: Access::new(&plan, listen, allow_unauthenticated)?,
         lanes: Lanes::new(&plan, has(Role::Query), running.machine.means(), &patience)?,
+        console: Console::new(&plan, &running.machine.means(), has(Role::Query))?,
         projects: has(Role::Query) || has(Role::Projector),
         takes_commands: has(Role::Command),
         started: OnceLock::new(),
         meters: Meters::default(),
+        reads: Counter::default(),
         patience,
         plan,
     });

@@ -18,9 +18,9 @@ use tokio::time::Instant;
 
 use super::Service;
 use super::lanes::Lane;
-use super::routes::{PAGE_ROWS, blocking, log_failed, misdirected, number, parameters};
+use super::routes::{blocking, log_failed, misdirected};
 use super::rows::{AsOf, Cursor, Shape};
-use crate::http::{self, Problem, Reply, Response};
+use crate::http::{self, PAGE_ROWS, Problem, Reply, Response, number, parameters};
 
 /// A view with more errors than this counts as having one for each row that it lacks.
 const SEARCHED_ERRORS: usize = 10_000;
@@ -111,14 +111,9 @@ impl<'a> Read<'a> {
             "fallback" => return Err(wrong("is for one row of an aggregate that has commands")),
             "generation" => {}
             "wait_ms" => self.wait = Duration::from_millis(number(name, value, 0..=LONGEST_WAIT_MILLISECONDS)? as u64),
-            "limit" => self.page.1 = number(name, value, 1..=PAGE_ROWS[1] as i64)? as usize,
+            "limit" => self.page.1 = http::limit(value)?,
             "after" => self.page.0 = Cursor::parse(value).ok_or_else(|| wrong("must be the `next` of a page"))?,
-            _ => {
-                return Err(wrong(&format!(
-                    "is not a parameter; there are: {}",
-                    PARAMETERS.map(|own| own.0).join(", ")
-                )));
-            }
+            _ => return Err(http::no_parameter(name, &PARAMETERS.map(|own| own.0))),
         }
         Ok(())
     }

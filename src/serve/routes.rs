@@ -9,19 +9,18 @@ use foldline_plan::command::{Command, Creates};
 use foldline_plan::service::Scope;
 use foldline_stores::log::LogError;
 use hyper::header::HeaderName;
-use hyper::{Method, StatusCode, header};
+use hyper::{Method, StatusCode};
 use matchit::Router;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::reads::{GENERATION, Read};
 use super::{Service, commands, history, openapi};
-use crate::http::{self, Problem, Reply, Request};
-use crate::monitor;
+use crate::http::{self, PAGE_ROWS, Problem, Reply, Request, parameters};
+use crate::{console, monitor};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// How many columns of a key a generic route takes.
 const KEY_SEGMENTS: usize = 16;
-pub(super) const PAGE_ROWS: [usize; 2] = [100, 1000];
 
 #[derive(Clone, Copy)]
 enum Target {
@@ -107,26 +106,11 @@ impl Routes {
                 allowed if allowed.is_empty() => {
                     Problem::new(StatusCode::NOT_FOUND, "no_route", "there is no such route; /openapi.json lists them")
                 }
-                allowed => {
-                    Problem::new(StatusCode::METHOD_NOT_ALLOWED, "no_route", format!("this route takes {allowed}"))
-                        .header(header::ALLOW, allowed)
-                }
+                allowed => http::other_method(&allowed),
             });
         };
-        let parameters = found.params.iter().map(|(_, value)| percent_decode_str(value).decode_utf8());
-        Ok((*found.value, parameters.collect::<Result<_, _>>().map_err(|_| Problem::invalid("the path is not UTF-8"))?))
+        Ok((*found.value, found.params.iter().map(|(_, value)| http::decode(value)).collect::<Result<_, _>>()?))
     }
-}
-
-/// A query's parameters.
-pub(super) fn parameters(query: Option<&str>) -> url::form_urlencoded::Parse<'_> {
-    url::form_urlencoded::parse(query.unwrap_or_default().as_bytes())
-}
-
-pub(super) fn number(name: &str, text: &str, range: std::ops::RangeInclusive<i64>) -> Result<i64, Box<Problem>> {
-    let wrong =
-        || Problem::invalid(format!("`{name}` must be a whole number from {} to {}", range.start(), range.end()));
-    text.parse().ok().filter(|number| range.contains(number)).ok_or_else(wrong)
 }
 
 pub(super) fn misdirected(role: &str) -> Box<Problem> {
@@ -134,19 +118,17 @@ pub(super) fn misdirected(role: &str) -> Box<Problem> {
 }
 
 /// The cause is logged, since it says more about the log than a caller should learn.
-pub(super) fn log_failed(error: &LogError) -> Box<Problem> {
+pub fn log_failed(error: &LogError) -> Box<Problem> {
     tracing::warn!(cause = %error, "a request could not read the log");
     Problem::unavailable("failed", "the log cannot be read")
 }
 
-/// Does what waits for a log on a thread of its own.
 pub(super) async fn blocking<T: Send + 'static>(
     service: &Arc<Service>,
     work: impl FnOnce(&Service) -> Result<T, Box<Problem>> + Send + 'static,
 ) -> Result<T, Box<Problem>> {
     let service = service.clone();
-    let outcome = tokio::task::spawn_blocking(move || work(&service)).await;
-    outcome.unwrap_or_else(|_| Err(Problem::unavailable("failed", "the service is stopping")))
+    http::blocking(move || work(&service)).await
 }
 
 fn staleness(service: &Service) -> Reply {
@@ -164,7 +146,7 @@ fn audit(service: &Service, query: &str) -> Reply {
     for (name, value) in parameters(Some(query)) {
         match &*name {
             "after" => after = Some(value),
-            "limit" => limit = number(&name, &value, 1..=PAGE_ROWS[1] as i64)? as usize,
+            "limit" => limit = http::limit(&value)?,
             _ => crate::audit::narrow(&mut filter, &name, &value).map_err(Problem::invalid)?,
         }
     }
@@ -176,6 +158,9 @@ fn audit(service: &Service, query: &str) -> Reply {
 }
 
 pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
+    if console::owns(request.uri().path()) {
+        return Box::pin(service.console.clone().answer(Some(&service.access), request)).await;
+    }
     let (head, body) = request.into_parts();
     let (mut lane, is_post) = (service.lanes.current(), head.method == Method::POST);
     // Commands keep to the rules that the process was started with.
@@ -224,9 +209,16 @@ pub(super) async fn handle(service: Arc<Service>, request: Request) -> Reply {
             if !is_named && lane.generation.is_some() && !Arc::ptr_eq(&lane, &service.lanes.current()) {
                 return Box::pin(handle(service.clone(), Request::from_parts(head.clone(), body))).await;
             }
+            let status = answer.as_ref().map_or_else(|problem| problem.status(), |response| response.status());
+            if matches!(status, StatusCode::OK | StatusCode::NOT_FOUND) {
+                service.reads.inc();
+            }
             answer.map(named)
         }
-        Target::History => history::answer(&service, lane.clone(), &parameters, head.uri.query()).await.map(named),
+        Target::History => {
+            let (own, means) = (lane.clone(), service.lanes.means.clone());
+            history::answer(move || own.historian(), means, &parameters, head.uri.query()).await.map(named)
+        }
         Target::Staleness => blocking(&service, staleness).await,
         Target::Audit => {
             let query = head.uri.query().unwrap_or_default().to_string();

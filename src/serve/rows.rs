@@ -11,8 +11,7 @@ use foldline_plan::served::Served;
 use foldline_plan::table::Table;
 use foldline_stores::log::as_time;
 
-/// A page ends early once it is this large.
-pub(super) const PAGE_BYTES: usize = 4 << 20;
+use crate::http::PAGE_BYTES;
 
 /// What an answer is as of.
 pub(super) struct AsOf {
