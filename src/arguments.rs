@@ -33,6 +33,9 @@ pub enum Command {
     Check {
         /// The pipeline file
         config: PathBuf,
+        /// Lay this section of [profiles] over the file
+        #[arg(long, value_name = "NAME")]
+        profile: Option<String>,
     },
     /// Read the sources to their present end, publish the tables, and exit
     Replay {
@@ -41,7 +44,7 @@ pub enum Command {
         #[command(flatten)]
         spread: Spread,
         #[command(flatten)]
-        as_of: crate::history::AsOf,
+        as_of: crate::timeline::AsOf,
         /// Write the tables only to this folder or URL, marked as not authoritative, and make no checkpoint
         #[arg(long, value_name = "URL", conflicts_with = "rebuild")]
         into: Option<String>,
@@ -59,7 +62,7 @@ pub enum Command {
     #[command(flatten)]
     Switch(crate::generations::Switching),
     /// Show one aggregate's events, each with the state after it
-    History(crate::history::Asking),
+    History(crate::timeline::Asking),
     /// Rewrite the sources' archives into buckets by aggregate, which replay faster and can be looked up in
     Compact {
         #[command(flatten)]
@@ -107,6 +110,16 @@ pub enum Command {
     },
     #[command(flatten)]
     Operate(Operation),
+    /// Run the tests that are written beside a pipeline file
+    Test(crate::testing::Asking),
+    /// Draft a pipeline file from a sample of events
+    Init(crate::init::Asking),
+    /// Work out whether a projection pays
+    Cost(crate::cost::Asking),
+    /// Print the JSON Schema of pipeline files, for editors
+    Schema,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Generate example data
     #[command(subcommand)]
     Gen(Generator),
@@ -122,6 +135,9 @@ pub struct PipelineFile {
     /// Keep just this table, with checkpoints of its own; may be repeated
     #[arg(long = "table", value_name = "NAME", value_delimiter = ',')]
     tables: Vec<String>,
+    /// Lay this section of [profiles] over the file
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
 }
 
 impl PipelineFile {
@@ -132,7 +148,13 @@ impl PipelineFile {
     pub fn load_as(&self, serves: bool, purpose: Purpose) -> Result<Plan, LoadError> {
         Plan::load_with(
             &self.config,
-            &Options { data: self.data.clone(), tables: self.tables.clone(), serves, purpose },
+            &Options {
+                data: self.data.clone(),
+                tables: self.tables.clone(),
+                profile: self.profile.clone(),
+                serves,
+                purpose,
+            },
         )
     }
 }

@@ -9,9 +9,33 @@
 //! # }
 //! ```
 
+extern crate self as foldline;
+
+mod arguments;
+mod audit;
+mod console;
+mod cost;
+mod demo;
 pub mod generate;
-#[doc(hidden)]
-pub mod list;
+mod generations;
+mod http;
+mod init;
+mod list;
+mod metrics;
+mod monitor;
+mod operate;
+mod outbox;
+mod payments;
+mod process;
+mod program;
+mod recovery;
+mod report;
+pub mod rules;
+mod sagas;
+mod serve;
+mod status;
+mod testing;
+mod timeline;
 
 pub use foldline_pipelines::inspect::{Inspection, Reject};
 pub use foldline_pipelines::{
@@ -20,3 +44,8 @@ pub use foldline_pipelines::{
 };
 pub use foldline_plan::Plan;
 pub use foldline_stores::Patience;
+/// The allocator that Foldline is tuned for, and can have give memory back under `--memory`.
+pub use mimalloc::MiMalloc as Allocator;
+
+pub use crate::program::main;
+use crate::program::{CLEAN, FAILED, FINDINGS, Outcome, conclude};

@@ -43,8 +43,19 @@ fn histogram(out: &mut DescriptorEncoder, name: &str, help: &str, times: &Distri
 
 impl Collector for Metrics {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
-        let Status { ready, epoch, committed_at, counts, findings, sources, troubles, latency_ms, commit_ms, .. } =
-            &self.0;
+        let Status {
+            ready,
+            epoch,
+            committed_at,
+            counts,
+            findings,
+            sources,
+            sinks,
+            troubles,
+            latency_ms,
+            commit_ms,
+            ..
+        } = &self.0;
         for (name, help, value) in [
             ("deliveries", "Records read from the sources.", counts.deliveries),
             ("applied", "Events applied.", counts.applied),
@@ -106,6 +117,20 @@ impl Collector for Metrics {
             "The age of the oldest break.",
             "reconciliation",
             breaks.map(|each| (&each.name, age(each.since))),
+        )?;
+        gauges(
+            out,
+            "sink_lag_seconds",
+            "The age of the oldest commit that a read store lacks.",
+            "sink",
+            sinks.iter().map(|each| (&each.name, age(each.since))),
+        )?;
+        gauges(
+            out,
+            "sink_shed",
+            "1 while a read store makes way for the others.",
+            "sink",
+            sinks.iter().map(|each| (&each.name, each.is_shed.into())),
         )?;
         gauges(
             out,

@@ -176,10 +176,12 @@ impl Aggregates {
         Ok(())
     }
 
-    /// One aggregate, as the log has it now.
+    /// One aggregate's row, as the log has it now.
     pub fn load(&mut self, log: &mut dyn Log, aggregate: usize, id: &str) -> Result<State, LogError> {
         let kind = self.plan.aggregates[aggregate].stream.as_deref().unwrap_or_default();
         let (stream, mut state) = (Stream { kind: kind.into(), id: id.into() }, self.initial(aggregate));
-        self.catch_up(log, vec![(&stream, aggregate, &mut state)]).map(|()| state)
+        self.catch_up(log, vec![(&stream, aggregate, &mut state)])?;
+        state.cells.truncate(self.plan.aggregates[aggregate].own_columns());
+        Ok(state)
     }
 }

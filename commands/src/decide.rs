@@ -3,9 +3,10 @@
 use arrow::datatypes::FieldRef;
 use foldline_model::expr::Scope;
 use foldline_model::json::Members;
-use foldline_model::{Arena, Datum, render};
+use foldline_model::native::{Call, Code, Registered};
+use foldline_model::{Arena, Cell, Datum, render};
 use foldline_plan::Plan;
-use foldline_plan::command::{Creates, Sender};
+use foldline_plan::command::{Creates, Decider, Sender};
 use foldline_stores::log::{self, Event, Metadata, Trigger};
 
 use crate::aggregates::{Aggregates, State};
@@ -85,20 +86,38 @@ pub(crate) fn decide(
             drafts.push(Draft { event, id, payload: render::escape_invalid(payload), values: None });
         }
     }
+    let mut emitted = Vec::with_capacity(command.emits.len());
+    if let Some(Decider { registered: Registered { code: Code::Decider(decide), .. }, types, events }) =
+        &command.decider
+    {
+        let (input, cells) =
+            ((Datum::Nested(&order.fields), &types[0]), arena.nested(state.cells.iter().map(Cell::get)));
+        let call = Call { envelope: [context[0], context[1], context[3]], state: (cells, &types[1]), input, arena };
+        let decided =
+            decide(&call, events).map_err(|why| refuse(if is_sensitive { "it is refused".into() } else { why }))?;
+        emitted.extend(
+            decided
+                .into_iter()
+                .map(|(event, payload)| (event, &*arena.collect(payload.items().collect::<Vec<_>>().into_iter()))),
+        );
+    }
     for emit in command.emits.iter().filter(|_| command.sender != Sender::Recorder) {
-        let rule = &aggregate.events[emit.event];
-        let event_type = rule.name.as_deref().unwrap_or_default();
         match emit.when.as_ref().map(|condition| condition.evaluate(&scope)) {
             None | Some(Datum::Bool(true)) => {}
             Some(Datum::Error(why)) => {
+                let event_type = aggregate.events[emit.event].name.as_deref().unwrap_or_default();
                 return Err(fail(format!("the condition of {event_type} cannot be computed"), why));
             }
             _ => continue,
         }
-        let values = &*arena.collect(emit.payload.iter().map(|value| value.evaluate(&scope)));
+        emitted.push((emit.event, &*arena.collect(emit.payload.iter().map(|value| value.evaluate(&scope)))));
+    }
+    for (event, values) in emitted {
+        let rule = &aggregate.events[event];
         if let Some((field, why)) =
             rule.fields.iter().zip(values).find_map(|(field, value)| Some((field, value.as_error()?)))
         {
+            let event_type = rule.name.as_deref().unwrap_or_default();
             return Err(fail(format!("{event_type}.{} cannot be computed", field.name()), why));
         }
         let mut payload = String::with_capacity(128);
@@ -106,7 +125,7 @@ pub(crate) fn decide(
         render::object(members.map(|(field, value)| (field.name(), *value, field.data_type())), &mut payload);
         let key = job.metadata.idempotency_key.as_ref().filter(|_| order.derives_ids);
         let id = key.map(|key| derived_id(&[key, &drafts.len().to_string()]));
-        drafts.push(Draft { event: emit.event, id, payload, values: Some(values) });
+        drafts.push(Draft { event, id, payload, values: Some(values) });
     }
 
     let mut events = Vec::with_capacity(drafts.len());

@@ -1,8 +1,9 @@
 //! The fold: one aggregate's state and its next event give its next state, or nothing changes.
 
-use arrow::datatypes::FieldRef;
+use arrow::datatypes::{DataType, FieldRef};
 
 use crate::expr::Scope;
+use crate::native::{Call, Code, Registered};
 use crate::{Arena, Cell, Datum, Expr, Op};
 
 /// The columns of an aggregate's state.
@@ -20,6 +21,49 @@ pub struct Rule {
     pub require: Option<(Expr, String)>,
     pub delete: Option<Expr>,
     pub sets: Vec<(usize, Expr)>,
+    pub native: Option<Box<Native>>,
+}
+
+/// A fold in Rust, for one type of event.
+#[derive(Clone, Debug)]
+pub struct Native {
+    pub registered: Registered,
+    pub event_type: String,
+    /// A struct of the aggregate's id, the version, the time, and the payload.
+    pub input: Expr,
+    /// Those of the payload, and of the state's columns that are no child rows.
+    pub types: [DataType; 2],
+}
+
+impl Native {
+    /// Adds the columns that it changes to `changed`.
+    #[inline(never)]
+    fn apply(&self, state: &State, scope: &Scope, changed: &mut Vec<(usize, Cell)>) -> Result<(), String> {
+        let (Code::Fold(apply), [payload, own @ DataType::Struct(fields)]) = (self.registered.code, &self.types) else {
+            return Ok(());
+        };
+        let (input, arena) = (self.input.evaluate(scope), scope.arena);
+        let failure = |why: &str| format!("{}: {why}", self.registered.name);
+        input.as_error().map_or(Ok(()), |why| Err(failure(why)))?;
+        let ([id, version, time, values], cells) = (
+            std::array::from_fn(|index| input.items().nth(index).unwrap_or(Datum::Null)),
+            &scope.state[..fields.len()],
+        );
+        let before = (arena.nested(cells.iter().map(Cell::get)), own);
+        let call = Call { envelope: [id, version, time], state: before, input: (values, payload), arena };
+        let after = apply(&call, &self.event_type).map_err(|why| failure(&why))?;
+        for (column, (value, cell)) in after.items().zip(cells).enumerate() {
+            match value {
+                Datum::Null if state.initial[column] != Cell::Null => {
+                    return Err(failure(&format!("`{}` has a default, and may not be NULL", fields[column].name())));
+                }
+                // Structs and lists are equal if their bytes are, which is quicker to see.
+                Datum::Nested(bytes) if matches!(cell.get(), Datum::Nested(old) if old == bytes) => {}
+                _ => changed.push((column, Cell::new(value))),
+            }
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +110,9 @@ impl Folder {
         }
         self.numbers.clear();
         self.others.clear();
+        if let Some(native) = &rule.native {
+            native.apply(state, &scope, &mut self.others)?;
+        }
         for (column, value) in &rule.sets {
             if let Some(number) = value.evaluate_small(&scope) {
                 self.numbers.push((*column, number));
@@ -82,7 +129,7 @@ impl Folder {
             }
         }
         self.numbers.iter().for_each(|&(column, number)| cells[column] = Cell::Int(number));
-        if self.numbers.len() == rule.sets.len() {
+        if self.numbers.len() == rule.sets.len() && rule.native.is_none() {
             return Ok(Outcome::Kept);
         }
         self.others.iter_mut().for_each(|(column, value)| std::mem::swap(&mut cells[*column], value));

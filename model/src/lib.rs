@@ -4,6 +4,7 @@
 pub mod arena;
 pub mod budget;
 pub mod cell;
+pub mod children;
 pub mod columns;
 pub mod convert;
 pub mod datum;
@@ -14,6 +15,7 @@ pub mod fold;
 pub mod guard;
 pub mod json;
 pub mod limits;
+pub mod native;
 pub mod records;
 pub mod render;
 pub mod row;

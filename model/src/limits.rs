@@ -18,3 +18,5 @@ pub const SCHEMA_VERSION: i64 = 1000;
 pub const PIPELINE_BYTES: usize = 4 << 20;
 /// Worker threads in one process.
 pub const WORKERS: usize = 256;
+/// Of one kind, in one aggregate. Each change copies them.
+pub const CHILD_ROWS: usize = 10_000;

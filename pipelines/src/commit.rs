@@ -187,6 +187,7 @@ impl Committer<'_> {
         self.unpublished.extend(keys(self.plan).skip(self.unpublished.len()).map(Spool::new));
         for share in &sealed.shares {
             self.tally.rows.iter_mut().zip(share.growth).for_each(|(rows, growth)| *rows += growth);
+            self.tally.changes.iter_mut().zip(share.changes).for_each(|(all, changes)| *all += changes);
             self.unpublished.iter_mut().zip(share.runs).for_each(|(spool, run)| spool.append(run));
             kept.absorb(share.kept, &self.budget)?;
         }
@@ -195,6 +196,7 @@ impl Committer<'_> {
             return Err(Error::Workers("one has not answered".into()));
         }
         self.manifest.counts = counts;
+        self.health.note_tables(self.tally.activity(self.plan));
         let changes = self.changes(sealed.purpose)?;
         if sealed.purpose == Purpose::Restored {
             return self.resume(changes, sealed);

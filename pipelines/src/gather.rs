@@ -25,6 +25,8 @@ pub(crate) struct Share {
     pub runs: Vec<Spool>,
     /// By how many rows each has grown.
     pub growth: Vec<i64>,
+    /// How many rows have come or gone in each.
+    pub changes: Vec<u64>,
     /// Entries of a checkpoint.
     pub kept: Pile,
 }
@@ -34,6 +36,7 @@ impl Share {
         Share {
             runs: keys(plan).map(Spool::new).collect(),
             growth: keys(plan).map(|_| 0).collect(),
+            changes: keys(plan).map(|_| 0).collect(),
             kept: Pile::default(),
         }
     }
@@ -92,6 +95,7 @@ impl Collector for Gatherer {
                 continue;
             };
             share.growth[output] += *copies as i64;
+            share.changes[output] += copies.unsigned_abs() as u64;
             if *tick >= wanted_from {
                 run.push(row, *copies);
             }

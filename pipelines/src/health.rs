@@ -1,11 +1,13 @@
 //! How a pipeline is doing, for whoever asks while it runs. Times are in milliseconds since 1970.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use foldline_operators::Tick;
 use foldline_operators::counts::Counts;
+use foldline_sinks::stores::{Board, Pace};
 use foldline_stores::Patience;
 use foldline_stores::position::{Offsets, distance};
 use hdrhistogram::Histogram;
@@ -56,6 +58,24 @@ pub struct Lag {
     pub since: Option<i64>,
 }
 
+/// Of a table that is served or written, as of the last commit.
+#[derive(Clone, Debug, Serialize)]
+pub struct Activity {
+    pub name: String,
+    pub rows: i64,
+    /// How many rows have come or gone in this run.
+    pub changes: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SinkLag {
+    pub name: String,
+    /// When the first epoch was committed that it lacks.
+    pub since: Option<i64>,
+    /// Whether it is making way for others.
+    pub is_shed: bool,
+}
+
 /// Something that fails, or is behind.
 #[derive(Clone, Debug, Serialize)]
 pub struct Trouble {
@@ -99,7 +119,7 @@ impl Distribution {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
     pub pipeline: String,
-    /// Whether it has caught up and published, and nothing is in trouble.
+    /// Whether it has caught up and published, and nothing but a read store is in trouble.
     pub ready: bool,
     /// These are as of the last commit.
     pub epoch: u64,
@@ -108,6 +128,9 @@ pub struct Status {
     #[serde(flatten)]
     pub findings: Findings,
     pub sources: Vec<Lag>,
+    pub tables: Vec<Activity>,
+    /// Those that follow the commits at their own pace. Only a running pipeline knows them.
+    pub sinks: Vec<SinkLag>,
     pub troubles: Vec<Trouble>,
     /// From a message's timestamp until all tables in memory hold it. Only a running pipeline knows these two.
     pub latency_ms: Distribution,
@@ -138,6 +161,7 @@ pub struct Health {
     state: Mutex<State>,
     is_following: AtomicBool,
     pub patience: Patience,
+    pub(crate) board: Arc<Board>,
 }
 
 impl Health {
@@ -152,7 +176,8 @@ impl Health {
             commits: histogram(),
             next_alarm: None,
         };
-        Health { state: Mutex::new(state), is_following: AtomicBool::new(false), patience }
+        let board = Board::new(patience.is_endless()).into();
+        Health { state: Mutex::new(state), is_following: AtomicBool::new(false), patience, board }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -170,10 +195,13 @@ impl Health {
             let events = distance(&log.read, &log.ends);
             Lag { name: log.name.clone(), events, files: 0, since: log.last_time.filter(|_| events > 0) }
         };
+        let sink =
+            |(name, pace): (_, Pace)| SinkLag { name, since: pace.since.map(milliseconds), is_shed: pace.is_shed };
         Status {
             ready: self.is_following() && troubles.is_empty() && !self.patience.is_stopping(),
             sources: state.logs.iter().filter(|log| !log.ends.is_empty()).map(lag).collect(),
-            troubles,
+            sinks: self.board.paces().into_iter().map(sink).collect(),
+            troubles: troubles.into_iter().chain(self.board.patience.troubles().into_iter().map(trouble)).collect(),
             latency_ms: Distribution::of(&state.latency),
             commit_ms: Distribution::of(&state.commits),
             ..state.status.clone()
@@ -237,7 +265,13 @@ impl Health {
             (manifest.epoch, Some(manifest.committed_at), manifest.counts);
         logs.iter_mut()
             .for_each(|log| log.committed = manifest.read.offsets.get(&log.name).cloned().unwrap_or_default());
+        let waiting = logs.iter().filter(|log| distance(&log.read, &log.ends) > 0).filter_map(|log| log.last_time);
+        self.board.note_lag(Duration::from_millis(waiting.min().map_or(0, |time| (now() - time).max(0) as u64)));
         took.into_iter().for_each(|took| commits.saturating_record(took.as_millis() as u64));
+    }
+
+    pub(crate) fn note_tables(&self, tables: Vec<Activity>) {
+        self.lock().status.tables = tables;
     }
 
     /// `next_alarm` is in microseconds.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use foldline_operators::order::{Order, Reply, Task};
 use foldline_plan::Plan;
-use foldline_plan::table::Reference;
+use foldline_plan::table::Origin;
 use foldline_sources::{BATCH_ROWS, Piece};
 use foldline_stores::manifest::SourcePosition;
 use foldline_stores::position::{Mark, Offsets, Position, SourceFile};
@@ -87,10 +87,18 @@ pub(crate) struct Intake<'a> {
     is_busy: bool,
 }
 
-/// Of the reference tables' files, and how they are read.
+/// Of what the reference tables hold, and how they are read. A sink that is read back is no input of any table.
 pub(crate) fn digest(plan: &Plan, listings: &[Vec<SourceFile>]) -> String {
-    let tables = plan.references.iter().zip(listings).map(|(Reference { table, files, .. }, listing)| {
-        (&table.name, (files.format.map(|format| format as u8), files.delimiter, files.column_names.is_some(), listing))
+    let tables = plan.references.iter().zip(listings).filter(|(own, _)| !own.is_read_back()).map(|(own, listing)| {
+        (
+            &own.table.name,
+            match &own.origin {
+                Origin::Files(files) => {
+                    (files.format.map(|format| format as u8), files.delimiter, files.column_names.is_some(), listing)
+                }
+                _ => (None, Default::default(), false, listing),
+            },
+        )
     });
     checksum(&serde_json::to_vec(&tables.collect::<BTreeMap<_, _>>()).expect("listings have only text keys"))
 }
@@ -253,7 +261,7 @@ impl<'a> Intake<'a> {
         self.feed.seal(share);
         let references = self.plan.references.iter().zip(&self.listings).map(|(reference, listing)| {
             let position = Position { files: listing.clone(), ..Position::default() };
-            readers::describe(&reference.table.name, reference.files.location.to_string(), &position)
+            readers::describe(&reference.table.name, reference.origin.to_string(), &position)
         });
         let sealed = Sealed {
             purpose,

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::Error;
 use crate::checkpoint::manifest::Reading;
+use crate::health::Health;
 use crate::journal::Step;
 
 /// An epoch as all sinks share it. Its tables are by their positions in the plan's outputs.
@@ -53,9 +54,14 @@ impl Outlet {
         }
     }
 
-    pub fn open_all(plan: &Plan, patience: &Patience) -> Result<Vec<Outlet>, Error> {
+    pub fn open_all(plan: &Plan, Health { patience, board, .. }: &Health) -> Result<Vec<Outlet>, Error> {
         let open = |sink: &foldline_plan::sink::Sink| {
-            Ok(Outlet::new(&sink.name, sink.outputs.clone(), foldline_sinks::connect(plan, sink, patience)?, patience))
+            Ok(Outlet::new(
+                &sink.name,
+                sink.outputs.clone(),
+                foldline_sinks::connect(plan, sink, patience, board)?,
+                patience,
+            ))
         };
         plan.sinks.iter().map(open).collect()
     }
@@ -142,6 +148,10 @@ impl Outlet {
     }
 
     pub fn maintain(&mut self, is_last: bool, verify: Option<VerifyOwner>) -> Result<(), Error> {
+        while self.connector.asks_to_take_over(is_last)? {
+            verify.iter().try_for_each(|verify| verify())?;
+            self.connector.permit();
+        }
         let before = self.cursor.clone();
         match self.needs_whole {
             true => Ok(()),

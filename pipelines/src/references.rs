@@ -1,4 +1,4 @@
-//! Reads the reference tables, and reads one again when its files change.
+//! Reads the reference tables, and reads one again when it changes.
 //!
 //! They are not in checkpoints. A restart reads them anew, and their listings tell whether they are as they were.
 
@@ -8,34 +8,68 @@ use std::sync::Arc;
 
 use foldline_model::Row;
 use foldline_plan::Plan;
-use foldline_plan::table::Reference;
+use foldline_plan::purpose::Purpose;
+use foldline_plan::table::Origin;
 use foldline_sources::files::FilesSource;
 use foldline_sources::{Chunk, Connector, Piece, SourceError};
 use foldline_stores::Patience;
 use foldline_stores::position::{Mark, SourceFile};
 
+use crate::Error;
 use crate::feed::{Feed, Target, Work};
 use crate::shipping::Decoders;
+use crate::snapshot::Snapshot;
+
+enum Source {
+    Files(Box<FilesSource>),
+    /// What the listing stands for, until it has been read.
+    Database(Snapshot),
+}
 
 pub(crate) struct ReferenceReader<'a> {
     pub index: usize,
     plan: &'a Arc<Plan>,
     patience: Patience,
-    source: FilesSource,
+    /// Where its failures are noted.
+    troubles: Patience,
+    source: Source,
     pub listing: Vec<SourceFile>,
     /// Where it may be read again: its rows, and those of the errors table.
     held: [HashMap<Row, isize>; 2],
 }
 
 impl<'a> ReferenceReader<'a> {
-    pub fn open(plan: &'a Arc<Plan>, index: usize, patience: &Patience) -> Result<Self, SourceError> {
+    /// `aside` is for the read stores, without which a run that follows goes on.
+    pub fn open(plan: &'a Arc<Plan>, index: usize, patience: &Patience, aside: &Patience) -> Result<Self, Error> {
         let reference = &plan.references[index];
-        let mut source = FilesSource::new(&reference.table.name, &reference.files, &reference.needs, patience);
+        let subject = format!("the table `{}`", reference.table.name);
+        let database = |snapshot: Snapshot| (snapshot.listing(reference), Source::Database(snapshot));
+        let (listing, source) = match &reference.origin {
+            Origin::Files(files) => {
+                let mut source = FilesSource::new(&reference.table.name, files, &reference.needs, patience);
+                (source.list_some()?, Source::Files(source.into()))
+            }
+            Origin::Postgres(..) => {
+                let may_pass =
+                    |error: &Error| matches!(error, Error::Source(SourceError::Log(error)) if error.may_pass());
+                database(patience.retry(&subject, may_pass, || Snapshot::take(reference))?)
+            }
+            Origin::Sink(..) if plan.options.purpose != Purpose::Current => database(Snapshot::default()),
+            Origin::Sink(..) => database(match Snapshot::take(reference) {
+                Err(error) if aside.is_endless() => {
+                    aside.note_trouble(&subject, &error);
+                    Snapshot::default()
+                }
+                outcome => outcome?,
+            }),
+        };
+        let troubles = if reference.is_read_back() { aside } else { patience }.clone();
         Ok(ReferenceReader {
             index,
             plan,
             patience: patience.clone(),
-            listing: source.list_some()?,
+            troubles,
+            listing,
             source,
             held: Default::default(),
         })
@@ -47,9 +81,15 @@ impl<'a> ReferenceReader<'a> {
         take: &mut dyn FnMut(Chunk) -> ControlFlow<()>,
     ) -> Result<(), SourceError> {
         let marks: Vec<_> = listing.iter().cloned().map(Mark::File).collect();
-        self.source.read(&marks, &mut |piece| {
-            if let Piece::Chunk(chunk) = piece { take(chunk) } else { ControlFlow::Continue(()) }
-        })
+        match &mut self.source {
+            Source::Files(source) => source.read(&marks, &mut |piece| {
+                if let Piece::Chunk(chunk) = piece { take(chunk) } else { ControlFlow::Continue(()) }
+            }),
+            Source::Database(snapshot) => {
+                let _ = std::mem::take(snapshot).chunks(&self.plan.references[self.index]).try_for_each(take);
+                Ok(())
+            }
+        }
     }
 
     /// Leaves the decoding to the workers, and so keeps nothing for [`ReferenceReader::next_change`].
@@ -88,22 +128,43 @@ impl<'a> ReferenceReader<'a> {
         Ok(Work::Reference { index: self.index, rows, errors })
     }
 
-    /// Waits until the files have changed and then stayed the same for a while. `None` if the run stops.
-    /// While they are missing or cannot be read, the table stays as it was, and that is a trouble.
+    /// The listing, if it differs. Files must also be as they were `seen` at the last look.
+    fn look(&mut self, seen: &mut Option<Vec<SourceFile>>) -> Result<Option<Vec<SourceFile>>, Error> {
+        let reference = &self.plan.references[self.index];
+        let listing = if let Origin::Files(files) = &reference.origin {
+            let mut source = FilesSource::new(&reference.table.name, files, &reference.needs, &self.patience);
+            let listing = source.list_some();
+            self.source = Source::Files(source.into());
+            Some(listing?).filter(|listing| seen.replace(listing.clone()).as_ref() == Some(listing))
+        } else {
+            let snapshot = Snapshot::take(reference)?;
+            let listing = snapshot.listing(reference);
+            self.source = Source::Database(if listing == self.listing { Snapshot::default() } else { snapshot });
+            Some(listing)
+        };
+        Ok(listing.filter(|listing| *listing != self.listing))
+    }
+
+    fn pause(&self) -> bool {
+        match (&self.source, &self.plan.references[self.index].origin) {
+            (Source::Files(source), _) => source.pause(false),
+            (_, Origin::Postgres(_, interval)) => self.patience.sleep(*interval),
+            (_, Origin::Sink(.., interval)) => {
+                self.plan.options.purpose == Purpose::Current && self.patience.sleep(*interval)
+            }
+            (_, Origin::Files(_)) => false,
+        }
+    }
+
+    /// Waits until the table has changed. `None` if the run stops.
+    /// While it is missing or cannot be read, it stays as it was, and that is a trouble.
     pub fn next_change(&mut self) -> Option<Work> {
-        let Reference { table, files, needs } = &self.plan.references[self.index];
-        let (subject, mut seen) = (format!("the table `{}`", table.name), None);
-        while self.source.pause(false) {
-            self.source = FilesSource::new(&table.name, files, needs, &self.patience);
-            let outcome = self.source.list_some().and_then(|listing| match seen.replace(listing.clone()) {
-                _ if listing == self.listing => Ok(None),
-                Some(before) if before == listing => self.difference(listing).map(Some),
-                _ => Ok(None),
-            });
-            match outcome {
-                Err(error) => self.patience.note_trouble(&subject, &error),
+        let (subject, mut seen) = (format!("the table `{}`", self.plan.references[self.index].table.name), None);
+        while self.pause() {
+            match self.look(&mut seen).and_then(|listing| Ok(listing.map(|own| self.difference(own)).transpose()?)) {
+                Err(error) => self.troubles.note_trouble(&subject, &error),
                 Ok(change) => {
-                    self.patience.note_recovery(&subject);
+                    self.troubles.note_recovery(&subject);
                     if change.is_some() {
                         return change;
                     }

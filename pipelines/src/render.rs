@@ -60,7 +60,9 @@ impl<'scope> Tables<'scope, '_> {
                         ((self.references[index].clone(), None), &self.plan.references[index].table)
                     }
                     Input::View(index) => (self.views[index].clone(), &self.plan.views[index].table),
-                    Input::State(_) | Input::Events(_) => unreachable!("planning turns these into taps"),
+                    Input::State(_) | Input::Events(_) | Input::Child(..) => {
+                        unreachable!("planning turns these into taps")
+                    }
                 };
                 let whole = stage(rows, table.fields.iter().map(|field| field.data_type().clone()).collect());
                 match columns.len() == table.fields.len() {

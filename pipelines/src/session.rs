@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use foldline_operators::counts::Counts;
 use foldline_plan::Plan;
+use foldline_plan::table::Reference;
 use foldline_sources::Connector;
 use foldline_stores::position::Mark;
 
@@ -169,11 +170,11 @@ impl Run {
         let (started, health, patience, budget) =
             (Instant::now(), &*self.health, &self.health.patience, self.means.budget(plan)?);
         self.tables.iter().for_each(|tables| tables.begin());
-        let mut outlets = if self.role.has_sinks() { Outlet::open_all(plan, patience)? } else { Vec::new() };
+        let mut outlets = if self.role.has_sinks() { Outlet::open_all(plan, health)? } else { Vec::new() };
         outlets.extend(self.capture.iter().map(|capture| capture.outlet(plan)));
         let references = (0..plan.references.len())
             .filter(|_| self.focus.is_none())
-            .map(|index| ReferenceReader::open(plan, index, patience));
+            .map(|index| ReferenceReader::open(plan, index, patience, &health.board.patience));
         let references = references.collect::<Result<Vec<_>, _>>()?;
         let mut start = self.role.start(generation, self.follows, &budget)?;
         let (manifest, saves) = (start.manifest.clone(), start.folder.is_some());
@@ -240,7 +241,9 @@ impl Run {
             unpublished: Vec::new(),
             restored: Vec::new(),
         };
-        let is_exact = start.has_same_rules && manifest.read.references == digest(plan, &listings);
+        let is_exact = start.has_same_rules
+            && !plan.references.iter().any(Reference::is_read_back)
+            && manifest.read.references == digest(plan, &listings);
         let published = manifest.published.as_ref().filter(|published| is_exact && published.epoch == manifest.epoch);
         if saves {
             committer.take_over_sinks(published)?;

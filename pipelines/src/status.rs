@@ -84,7 +84,7 @@ impl Inspection {
         }
         let mut note = |subject: String, since, cause: String| troubles.push(Trouble { subject, since, cause });
         for (index, reference) in plan.references.iter().enumerate() {
-            if let Err(error) = ReferenceReader::open(plan, index, &Patience::default()) {
+            if let Err(error) = ReferenceReader::open(plan, index, &Patience::default(), &Patience::default()) {
                 note(format!("the table `{}`", reference.table.name), None, error.to_string());
             }
         }
@@ -108,17 +108,18 @@ impl Inspection {
             note("the tables".into(), since, "the run had not caught up, and has not published its last commit".into());
         }
         for sink in &plan.sinks {
-            let cause =
-                match foldline_sinks::connect(plan, sink, &Patience::default()).and_then(|mut sink| sink.cursor()) {
-                    Err(error) => error.to_string(),
-                    Ok(Some(cursor)) if cursor.generation == manifest.generation => match published {
-                        Some(epoch) if cursor.epoch + u64::from(!is_quiet) < epoch => {
-                            format!("it holds epoch {}, and {epoch} is committed", cursor.epoch)
-                        }
-                        _ => continue,
-                    },
-                    Ok(_) => "it does not hold these tables yet".into(),
-                };
+            let cause = match foldline_sinks::connect(plan, sink, &Patience::default(), &Default::default())
+                .and_then(|mut sink| sink.cursor())
+            {
+                Err(error) => error.to_string(),
+                Ok(Some(cursor)) if cursor.generation == manifest.generation => match published {
+                    Some(epoch) if cursor.epoch + u64::from(!is_quiet) < epoch => {
+                        format!("it holds epoch {}, and {epoch} is committed", cursor.epoch)
+                    }
+                    _ => continue,
+                },
+                Ok(_) => "it does not hold these tables yet".into(),
+            };
             note(format!("the sink `{}`", sink.name), None, cause);
         }
         Status {

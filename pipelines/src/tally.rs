@@ -11,7 +11,7 @@ use foldline_sinks::Delta;
 
 use crate::ages::Ages;
 use crate::gather::keys;
-use crate::health::Findings;
+use crate::health::{Activity, Findings};
 
 /// The columns of a reject before its raw record.
 const REJECT_COLUMNS: usize = 9;
@@ -34,6 +34,7 @@ impl Bag {
 pub(crate) struct Tally {
     /// For each output.
     pub rows: Vec<i64>,
+    pub changes: Vec<u64>,
     pub ages: Ages,
     pub rejects: Bag,
     pub errors: Bag,
@@ -44,6 +45,7 @@ impl Tally {
     pub fn new(plan: &Plan, ages: Ages) -> Tally {
         Tally {
             rows: keys(plan).map(|_| 0).collect(),
+            changes: keys(plan).map(|_| 0).collect(),
             ages,
             rejects: Bag::default(),
             errors: Bag::default(),
@@ -72,6 +74,11 @@ impl Tally {
             .zip(tables)
             .for_each(|((output, key), table)| changes[output] = Delta::of(key, table));
         Ok(changes)
+    }
+
+    pub fn activity(&self, plan: &Plan) -> Vec<Activity> {
+        let outputs = plan.outputs.iter().zip(&self.rows).zip(&self.changes);
+        outputs.map(|((output, &rows), &changes)| Activity { name: output.table.name.clone(), rows, changes }).collect()
     }
 
     pub fn findings(&self) -> Findings {

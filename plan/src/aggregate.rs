@@ -7,9 +7,11 @@ use foldline_model::fold::State;
 use foldline_model::types::{self, fold_case};
 use foldline_model::{Datum, Expr, Op};
 
+use crate::child::Child;
 use crate::declare::{self, loosen};
 use crate::document::Entry;
 use crate::mistake::Problem;
+use crate::native;
 use crate::relation::Input;
 pub use crate::rule::{Event, Upcast, WRITTEN};
 use crate::source::{Source, envelope, standard_envelope};
@@ -30,7 +32,9 @@ pub struct Aggregate {
     pub condition: Option<Expr>,
     /// The `stream_type` of the events that it takes from a log, if not of all.
     pub stream: Option<String>,
+    /// Its last columns hold the children.
     pub state: State,
+    pub children: Vec<Child>,
     pub events: Vec<Event>,
     /// The payload fields of all events, each in the type that holds every declaration of it.
     pub(crate) payload: Vec<PayloadField>,
@@ -45,7 +49,8 @@ pub(crate) struct PayloadField {
 
 impl Aggregate {
     pub(crate) fn read(entry: Entry, index: usize, sources: &[Source], catalog: &mut Catalog) -> Aggregate {
-        let section = entry.section(&["from", "table", "where", "stream", "state", "events", "commands"]);
+        let section =
+            entry.section(&["from", "table", "where", "stream", "state", "events", "commands", "children", "fold"]);
         let mut aggregate = Aggregate {
             name: entry.name.into(),
             sources: Vec::new(),
@@ -56,6 +61,7 @@ impl Aggregate {
             condition: None,
             stream: None,
             state: State::default(),
+            children: Vec::new(),
             events: Vec::new(),
             payload: Vec::new(),
         };
@@ -89,26 +95,55 @@ impl Aggregate {
             aggregate.state.fields.push(column.loosened());
             aggregate.state.initial.push(column.default.unwrap_or_default());
         }
-        let events = section.entries("events");
+        let (children, events) = (section.entries("children"), section.entries("events"));
+        let own_state = native::struct_of(&aggregate.state.fields);
+        let fold = section.get("fold").and_then(|entry| native::find(entry, &aggregate, &own_state));
+        for &child in &children {
+            aggregate.children.push(Child::read(child, &mut aggregate.state, &aggregate.envelope));
+            for rule in child.get("events").into_iter().flat_map(Entry::entries) {
+                if events.iter().all(|event| event.name != rule.name) {
+                    let problem = Problem::unknown("event", rule.name, events.iter().map(|event| event.name));
+                    rule.fail(problem.message, problem.hint);
+                }
+            }
+        }
         if events.is_empty() && entry.is_table() {
             entry.fail(
                 "the aggregate has no events",
                 format!("add a rule for each type, as in [aggregates.{}.events.TYPE]", entry.name),
             );
         }
-        aggregate.events = events.into_iter().map(|entry| Event::read(entry, &aggregate)).collect();
+        aggregate.events = events.into_iter().map(|entry| Event::read(entry, &aggregate, &children)).collect();
+        if let Some(fold) = fold {
+            aggregate.events.iter_mut().for_each(|event| event.fold_with(&fold, &own_state, aggregate.envelope.len()));
+        }
         aggregate.payload = merge_payloads(&aggregate.events);
 
         let table =
             section.get("table").and_then(|entry| Some((entry, entry.string()?))).unwrap_or((entry, entry.name.into()));
-        let state_fields = [&aggregate.envelope[..=envelope::VERSION], &aggregate.state.fields].concat();
+        let state_fields =
+            [&aggregate.envelope[..=envelope::VERSION], &aggregate.state.fields[..aggregate.own_columns()]].concat();
         catalog.add(
             table.0,
             &table.1,
             Some(Listing::flat(Input::State(index), &state_fields, vec![envelope::AGGREGATE_ID])),
         );
+        for (position, (entry, child)) in children.iter().zip(&aggregate.children).enumerate() {
+            let table = entry.get("table").and_then(Entry::string).unwrap_or_else(|| child.name.clone());
+            let fields = [&aggregate.envelope[..=envelope::AGGREGATE_ID], &child.fields].concat();
+            catalog.add(
+                *entry,
+                &table,
+                Some(Listing::flat(Input::Child(index, position), &fields, (0..=child.keys).collect())),
+            );
+        }
         catalog.add(entry, &format!("{}_events", fold_case(entry.name)), Some(aggregate.events_listing(index)));
         aggregate
+    }
+
+    /// How many of the state's columns are in its table.
+    pub fn own_columns(&self) -> usize {
+        self.state.fields.len() - self.children.len()
     }
 
     fn add_source(&mut self, name: &str, sources: &[Source]) -> Result<(), Problem> {

@@ -1,13 +1,15 @@
 //! A command: its fields, its guards, and the events that it emits.
 
 use arrow::datatypes::{DataType, FieldRef};
+use foldline_model::native::Registered;
 use foldline_model::types::{self, BIGINT, TEXT, fold_case};
 use foldline_model::{Cell, Datum, Expr, Op};
 
-use crate::aggregate::Aggregate;
+use crate::aggregate::{Aggregate, Event};
 use crate::declare::{self, loosen};
 use crate::document::Entry;
 use crate::mistake::Problem;
+use crate::native;
 use crate::route::{Route, Routes};
 use crate::service::audit_class;
 use crate::sql::{self, Formula, Namespace};
@@ -54,9 +56,29 @@ pub struct Command {
     /// then the fields; and the state as it is before the command.
     pub guards: Vec<(Expr, String)>,
     pub emits: Vec<Emit>,
+    pub decider: Option<Decider>,
     pub is_low_priority: bool,
     pub audit_class: String,
     pub sender: Sender,
+}
+
+/// Code in Rust that takes the place of `emit`.
+#[derive(Debug)]
+pub struct Decider {
+    pub registered: Registered,
+    /// Those of the command's fields, and of the state.
+    pub types: [DataType; 2],
+    /// For each of the aggregate's events, its type and its fields.
+    pub events: Vec<(String, DataType)>,
+}
+
+impl Decider {
+    fn read(entry: Entry, aggregate: &Aggregate, fields: &[FieldRef]) -> Option<Decider> {
+        let types = [fields, &aggregate.state.fields].map(native::struct_of);
+        let event = |own: &Event| (own.name.clone().unwrap_or_default(), native::struct_of(&own.fields));
+        let registered = native::find(entry, aggregate, &types[1])?;
+        Some(Decider { registered, types, events: aggregate.events.iter().map(event).collect() })
+    }
 }
 
 #[derive(Debug)]
@@ -103,8 +125,18 @@ impl Command {
     }
 
     pub(crate) fn read(entry: Entry, index: usize, aggregate: &Aggregate, routes: &mut Routes) -> Command {
-        let section =
-            entry.section(&["route", "creates", "fields", "sensitive", "guards", "emit", "priority", "audit_class"]);
+        let section = entry.section(&[
+            "route",
+            "creates",
+            "fields",
+            "sensitive",
+            "guards",
+            "emit",
+            "priority",
+            "audit_class",
+            "key",
+            "decide",
+        ]);
         let is_word = |name: &str| name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
         if [entry.name, &aggregate.name].iter().any(|name| name.is_empty() || !is_word(name)) {
             let hint = "name it and its aggregate with letters, digits, - and _";
@@ -139,13 +171,31 @@ impl Command {
         let (present, state) = (Expr::literal(Datum::Bool(true)), &aggregate.state.fields);
         names.add_struct("command", &loose, present.clone(), (CONTEXT.len()..).take(loose.len()).map(Expr::column));
         names.add_struct("state", state, present, (0..state.len()).map(|column| Expr::leaf(Op::State(column))));
+        let children: Vec<_> = aggregate.children.iter().map(|child| child.name.as_str()).collect();
+        let keys = section.get("key").map(|entry| entry.section(&children));
+        for child in &aggregate.children {
+            let given = keys.as_ref().and_then(|keys| keys.get(&child.name));
+            match (child.key(given, (&loose, CONTEXT.len()), &names), given) {
+                (Ok(key), _) => child.show(&key, &mut names),
+                (Err(problem), Some(given)) => given.report(problem),
+                // The command is about none of those rows.
+                (Err(_), None) => {}
+            }
+        }
 
         let guard = |entry: Entry| {
             let section = entry.section(&["require", "message"]);
             let message = section.require("message", "message = \"what the caller is told\"").and_then(Entry::string);
             compile(section.require("require", "require = \"state.is_open\"")?, &names, &DataType::Boolean).zip(message)
         };
-        let emits = section.require("emit", "emit = \"EVENT_TYPE\"").map(Entry::one_or_more).unwrap_or_default();
+        if let Some(both) = section.get("decide").and(section.get("emit")) {
+            both.fail("the decider says what is emitted", "remove `emit` or `decide`");
+        }
+        let emits = section
+            .get("decide")
+            .map_or_else(|| section.require("emit", "emit = \"EVENT_TYPE\""), |_| None)
+            .map(Entry::one_or_more)
+            .unwrap_or_default();
         let priority = section.get("priority").and_then(|entry| entry.choice(&[("normal", false), ("low", true)]));
         let class = section.get("audit_class").and_then(|entry| entry.parse(audit_class));
         Command {
@@ -155,6 +205,7 @@ impl Command {
             creates,
             guards: section.get("guards").map(Entry::list).unwrap_or_default().into_iter().filter_map(guard).collect(),
             emits: emits.into_iter().filter_map(|entry| Emit::read(entry, aggregate, &loose, &names)).collect(),
+            decider: section.get("decide").and_then(|entry| Decider::read(entry, aggregate, &loose)),
             fields,
             is_low_priority: priority == Some(true),
             audit_class: class.unwrap_or(ACCEPTED.into()),

@@ -28,6 +28,7 @@ impl Document<'_> {
     pub fn read<T>(
         text: &str,
         path: &Path,
+        profile: Option<&str>,
         environment: Environment,
         read: impl FnOnce(Entry) -> T,
     ) -> Result<T, Mistakes> {
@@ -40,7 +41,11 @@ impl Document<'_> {
             let hint = "the file is TOML: put text in quotes, give each key once, and use \"\"\" around several lines";
             document.note(error.span().map_or(0, |span| span.start), error.message(), hint);
         }
-        let root = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+        let mut table = table.into_inner();
+        if let Some(problem) = crate::profile::apply(&mut table, profile).err().filter(|_| errors.is_empty()) {
+            document.note(0, problem.message, problem.hint);
+        }
+        let root = Spanned::new(0..0, DeValue::Table(table));
         let value =
             errors.is_empty().then(|| read(Entry { document: &document, name: "", key_offset: 0, value: &root }));
 
@@ -164,6 +169,27 @@ impl<'d> Entry<'d> {
             DeValue::Boolean(value) => Some(value.to_string()),
             DeValue::Integer(_) => self.integer().map(|integer| integer.to_string()),
             _ => self.digits(),
+        }
+    }
+
+    /// The value in JSON. A number keeps its digits, and since TOML has no null, `{}` stands for it.
+    pub fn json(self) -> String {
+        let quoted = |text: &str| serde_json::Value::from(text).to_string();
+        match self.value.get_ref() {
+            DeValue::Table(table) if table.is_empty() => "null".into(),
+            DeValue::Table(_) => {
+                let member = |own: Entry| format!("{}:{}", quoted(own.name), own.json());
+                format!("{{{}}}", self.entries().into_iter().map(member).collect::<Vec<_>>().join(","))
+            }
+            DeValue::Array(_) => {
+                format!("[{}]", self.list().into_iter().map(Entry::json).collect::<Vec<_>>().join(","))
+            }
+            DeValue::String(_) => quoted(&self.string().unwrap_or_default()),
+            DeValue::Datetime(time) => quoted(&time.to_string()),
+            DeValue::Float(float) if float.as_str().ends_with(char::is_alphabetic) => quoted(float.as_str()),
+            DeValue::Integer(integer) if integer.radix() != 10 => self.scalar().unwrap_or_default(),
+            DeValue::Boolean(value) => value.to_string(),
+            _ => self.digits().unwrap_or_default().trim_start_matches('+').into(),
         }
     }
 

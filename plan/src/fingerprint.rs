@@ -13,9 +13,9 @@ use crate::document::{Entry, Section};
 use crate::sql;
 
 /// Tables whose order of keys shapes what is stored.
-const ORDERED: [&str; 3] = ["state", "fields", "columns"];
+const ORDERED: [&str; 5] = ["state", "fields", "columns", "key", "children"];
 /// Keys whose strings are not SQL.
-const VERBATIM: [&str; 3] = ["from", "delimiter", "table"];
+const VERBATIM: [&str; 4] = ["from", "delimiter", "table", "fold"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
@@ -113,7 +113,9 @@ impl Fingerprint {
             let (sql, key) = if entry.is_table() { (entry.get("sql"), entry.get("key")) } else { (Some(entry), None) };
             add("views", entry, hash(&sql.into_iter().chain(key).map(spell).collect::<String>()));
         }
-        root.entries("tables").into_iter().for_each(|entry| drop(add("tables", entry, digest(entry, &["columns"]))));
+        root.entries("tables")
+            .into_iter()
+            .for_each(|entry| drop(add("tables", entry, digest(entry, &["columns", "sink", "table"]))));
         for entry in root.entries("reconcile") {
             if plan.reconciliations.iter().any(|each| each.name == entry.name) {
                 add("reconcile", entry, digest(entry, &["expected", "actual", "key", "tolerance"]));
@@ -121,7 +123,7 @@ impl Fingerprint {
         }
         for (entry, aggregate) in root.entries("aggregates").into_iter().zip(&plan.aggregates) {
             let stream = aggregate.stream.as_deref().unwrap_or_default();
-            add("aggregates", entry, digest(entry, &["from", "table", "where", "state"]) + stream);
+            add("aggregates", entry, digest(entry, &["from", "table", "where", "state", "children", "fold"]) + stream);
         }
         for (entry, aggregate) in root.entries("aggregates").into_iter().zip(&plan.aggregates) {
             let events = entry.get("events").into_iter().flat_map(Entry::entries);

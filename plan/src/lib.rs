@@ -4,7 +4,9 @@
 //! mistake in the file at once. DataFusion parses and types the SQL, and does not leave this crate.
 
 pub mod aggregate;
+pub mod authoring;
 pub mod binding;
+pub mod child;
 pub mod command;
 pub mod copies;
 mod declare;
@@ -14,9 +16,12 @@ pub mod fingerprint;
 pub mod kafka;
 pub mod log;
 pub mod mistake;
+mod native;
 mod optimize;
 mod places;
+mod profile;
 pub mod purpose;
+pub mod read_store;
 pub mod reconcile;
 pub mod relation;
 pub mod route;
@@ -95,6 +100,8 @@ pub struct Options {
     pub data: Option<PathBuf>,
     /// If there are any, the plan computes just these, and has checkpoints of its own.
     pub tables: Vec<String>,
+    /// The section of `[profiles]` that is laid over the file.
+    pub profile: Option<String>,
     pub serves: bool,
     pub purpose: Purpose,
 }
@@ -137,7 +144,7 @@ impl Plan {
 
     fn parse_with(text: &str, path: &Path, environment: Environment, options: &Options) -> Result<Plan, Mistakes> {
         let read = |root: Entry| Plan { origin: (path.into(), text.into()), ..Plan::read(root, options) };
-        sql::with_deep_stack(|| Document::read(text, path, environment, read))
+        sql::with_deep_stack(|| Document::read(text, path, options.profile.as_deref(), environment, read))
     }
 
     fn read(root: Entry, options: &Options) -> Plan {
@@ -185,9 +192,15 @@ impl Plan {
             aggregates.map(|(index, entry)| Aggregate::read(entry, index, &sources, &mut catalog)).collect();
         let maker = saga::streams::Maker { sources: &sources, aggregates: &mut aggregates, catalog: &mut catalog };
         let (sagas, their_commands) = maker.make(&root);
-        let references = root.entries("tables").into_iter().enumerate();
-        let references: Vec<_> = references.map(|(index, entry)| Reference::read(entry, index, &mut catalog)).collect();
+        let (read_back, references): (Vec<_>, Vec<_>) =
+            root.entries("tables").into_iter().partition(|entry| entry.get("sink").is_some());
+        let references = references.into_iter().enumerate();
+        let mut references: Vec<_> =
+            references.map(|(index, entry)| Reference::read(entry, index, &mut catalog)).collect();
         let mut views = view::read_all(&root.entries("views"), &aggregates, &mut catalog);
+        for entry in read_back {
+            references.extend(Reference::read_back(entry, references.len(), (&root, &name), &aggregates, &mut catalog));
+        }
         let reconciliations = root.entries("reconcile").into_iter();
         let mut reconciliations: Vec<_> =
             reconciliations.filter_map(|entry| Reconciliation::read(entry, &aggregates, &catalog)).collect();
@@ -218,6 +231,7 @@ impl Plan {
         }
 
         let parts = purpose::Parts {
+            references: &references,
             views: &mut views,
             reconciliations: &mut reconciliations,
             outputs: &mut outputs,

@@ -94,26 +94,32 @@ pub(crate) fn read<'d>(entry: Entry<'d>, common: &[&str], data: &Path) -> (Mediu
         return (Medium::Kafka(Topics { partitions, ..Topics::named(topic.into_iter().collect(), &section) }), section);
     }
     let section = entry.section(&[&["url", "schema", "table", "ca", "brokers"][..], &Archiving::KEYS, common].concat());
-    let Some(url) = section.get("url") else {
+    if section.get("url").is_none() {
         for stray in ["schema", "table", "ca"].into_iter().filter_map(|key| section.get(key)) {
             stray.fail(format!("`{}` belongs to a log in PostgreSQL", stray.name), "add its `url`, or remove this");
         }
         return (Medium::Table(Database::Embedded(data.join("log.sqlite"))), section);
-    };
-    let url = url.parse(|url| match url.starts_with("postgres://") || url.starts_with("postgresql://") {
-        true => Ok(url.to_string()),
-        false => Err(Problem::new(
-            "this is not a PostgreSQL URL",
-            "write postgres://USER:${PASSWORD}@HOST/DATABASE; without `url` the log is a file in --data",
-        )),
-    });
-    let postgres = Postgres {
-        url: url.unwrap_or_default(),
-        schema: section.get("schema").and_then(|entry| entry.parse(identifier)),
-        table: section.get("table").and_then(|entry| entry.parse(identifier)).unwrap_or("events".into()),
-        ca: section.get("ca").and_then(Entry::string).map(|path| entry.folder().join(path)),
-    };
-    (Medium::Table(Database::Postgres(postgres)), section)
+    }
+    (Medium::Table(Database::Postgres(Postgres::read(&section, "events"))), section)
+}
+
+impl Postgres {
+    /// `table` is the one that it has unless the section names another.
+    pub(crate) fn read(section: &Section, table: &str) -> Postgres {
+        let check = |url: &str| match url.starts_with("postgres://") || url.starts_with("postgresql://") {
+            true => Ok(url.to_string()),
+            false => {
+                Err(Problem::new("this is not a PostgreSQL URL", "write postgres://USER:${PASSWORD}@HOST/DATABASE"))
+            }
+        };
+        let url = section.require("url", "url = \"postgres://USER:${PASSWORD}@HOST/DATABASE\"");
+        Postgres {
+            url: url.and_then(|url| url.parse(check)).unwrap_or_default(),
+            schema: section.get("schema").and_then(|entry| entry.parse(identifier)),
+            table: section.get("table").and_then(|entry| entry.parse(identifier)).unwrap_or(table.into()),
+            ca: section.get("ca").and_then(Entry::string).map(|path| section.entry.folder().join(path)),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

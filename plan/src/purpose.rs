@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use foldline_model::{Datum, Expr};
+
 use crate::Plan;
 use crate::aggregate::Aggregate;
 use crate::document::Entry;
@@ -14,7 +16,7 @@ use crate::sink::{self, Content, Destination, Findings, Folder, Output, Sink};
 use crate::source::Medium;
 use crate::source::envelope::{AGGREGATE_ID, VERSION};
 use crate::sql::Catalog;
-use crate::table::{Table, View};
+use crate::table::{Origin, Reference, Table, View};
 
 /// A point in the past. Times are in microseconds since 1970, and events at the point count.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,9 +36,7 @@ impl Cut {
 
 impl fmt::Display for Cut {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let time = |time: i64| {
-            foldline_model::render::text(foldline_model::Datum::Int(time), &foldline_model::types::timestamp())
-        };
+        let time = |time: i64| foldline_model::render::text(Datum::Int(time), &foldline_model::types::timestamp());
         match *self {
             Cut::Version(version) => write!(out, "version {version}"),
             Cut::Recorded(at) => write!(out, "the recorded time {}", time(at).unwrap_or_default()),
@@ -59,6 +59,7 @@ pub enum Purpose {
 
 /// What a purpose may change of a plan.
 pub(crate) struct Parts<'a> {
+    pub references: &'a [Reference],
     pub views: &'a mut [View],
     pub reconciliations: &'a mut Vec<Reconciliation>,
     pub outputs: &'a mut Vec<Output>,
@@ -72,14 +73,22 @@ impl Purpose {
     }
 
     pub(crate) fn shape(&self, root: Entry, aggregates: &[Aggregate], catalog: &Catalog, parts: Parts) {
-        let Parts { views, reconciliations, outputs, sinks, served } = parts;
+        let Parts { references, views, reconciliations, outputs, sinks, served } = parts;
+        // What a sink serves now says nothing about other tables than the present ones.
+        let is_read_back = |input: &Input| matches!(input, Input::Reference(own) if references[*own].is_read_back());
+        for each in reconciliations
+            .iter_mut()
+            .filter(|each| *self != Purpose::Current && each.reads(views).iter().any(is_read_back))
+        {
+            each.relations().for_each(|side| *side = side.clone().filter(vec![Expr::literal(Datum::Bool(false))]));
+        }
         let mut add_tables = |is_chosen: &dyn Fn(Input) -> bool| {
             catalog.names_of(is_chosen).for_each(|name| _ = sink::output(root, name, aggregates, catalog, outputs));
         };
         match self {
             Purpose::Current => return,
             Purpose::Comparison => {
-                add_tables(&|input| matches!(input, Input::State(_)));
+                add_tables(&Input::is_state);
                 sinks.clear();
             }
             Purpose::History => {
@@ -90,9 +99,7 @@ impl Purpose {
                 sinks.clear();
             }
             Purpose::Trial { into, cut } => {
-                add_tables(&|input| {
-                    matches!(input, Input::State(_)) || matches!(input, Input::View(view) if !views[view].is_idle)
-                });
+                add_tables(&|input| input.is_state() || matches!(input, Input::View(view) if !views[view].is_idle));
                 // Reference tables have no past, so all that has changed since would be a break.
                 reconciliations.retain(|each| {
                     cut.is_none() || !each.reads(views).iter().any(|input| matches!(input, Input::Reference(_)))
@@ -125,7 +132,8 @@ impl Plan {
                 used.push((place, format!("the source `{}`", source.name)));
             }
         }
-        let references = self.references.iter().filter(|reference| reads(&reference.files));
+        let references =
+            self.references.iter().filter(|own| matches!(&own.origin, Origin::Files(files) if reads(files)));
         used.extend(references.map(|reference| (place, format!("the table `{}`", reference.table.name))));
         for sink in &self.sinks {
             if let Destination::Parquet(folder) = &sink.destination {

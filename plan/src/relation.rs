@@ -21,8 +21,22 @@ pub struct Relation {
 pub enum Input {
     State(usize),
     Events(usize),
+    /// Of an aggregate, and a position among its children.
+    Child(usize, usize),
     Reference(usize),
     View(usize),
+}
+
+impl Input {
+    /// Whether it is a table of aggregates or of their children.
+    pub fn is_state(self) -> bool {
+        matches!(self, Input::State(_) | Input::Child(..))
+    }
+
+    /// Whether it is served and written unless the file says otherwise.
+    pub fn is_usual(self) -> bool {
+        self.is_state() || matches!(self, Input::View(_))
+    }
 }
 
 #[derive(Clone, Debug)]

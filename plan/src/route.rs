@@ -4,8 +4,19 @@ use crate::document::Entry;
 use crate::mistake::Problem;
 
 /// The first segments of the paths that every service has.
-const RESERVED: [&str; 10] =
-    ["audit", "commands", "health", "history", "metrics", "openapi.json", "ready", "staleness", "status", "tables"];
+const RESERVED: [&str; 11] = [
+    "audit",
+    "commands",
+    "console",
+    "health",
+    "history",
+    "metrics",
+    "openapi.json",
+    "ready",
+    "staleness",
+    "status",
+    "tables",
+];
 const MOST_PARAMETERS: usize = 16;
 
 #[derive(Clone, Debug)]

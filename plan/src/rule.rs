@@ -1,8 +1,9 @@
 //! The rule for one type of event: its fields, its upcasters and its part of the fold.
 
 use arrow::datatypes::{DataType, FieldRef};
-use foldline_model::fold::Rule;
+use foldline_model::fold::{Native, Rule};
 use foldline_model::limits::SCHEMA_VERSION;
+use foldline_model::native::Registered;
 use foldline_model::types::{self, TEXT, fold_case};
 use foldline_model::{Cell, Datum, Expr, Op};
 
@@ -10,6 +11,7 @@ use crate::aggregate::Aggregate;
 use crate::declare::{self, loosen};
 use crate::document::Entry;
 use crate::mistake::Problem;
+use crate::native;
 use crate::source::envelope;
 use crate::sql::{self, Formula, Namespace, Path};
 
@@ -45,7 +47,8 @@ pub struct Upcast {
 }
 
 impl Event {
-    pub(crate) fn read(entry: Entry, aggregate: &Aggregate) -> Event {
+    /// `children` are the entries of the aggregate's.
+    pub(crate) fn read(entry: Entry, aggregate: &Aggregate, children: &[Entry]) -> Event {
         let section = entry.section(&["schema", "fields", "upcast", "require", "set", "delete"]);
         let name = (entry.name != "*").then(|| entry.name.to_string());
         let fields: Vec<_> = declare::columns(section.entries("fields"))
@@ -81,15 +84,29 @@ impl Event {
             Expr::literal(Datum::Bool(true)),
             (0..state.fields.len()).map(|index| Expr::leaf(Op::State(index))),
         );
+        let mut changed = Vec::new();
+        for (child, declared) in aggregate.children.iter().zip(children) {
+            let Some(rule) = declared.get("events").and_then(|rules| rules.get(entry.name)) else { continue };
+            let (rule, offered) =
+                (rule.section(&["key", "set", "require", "delete"]), (&event.read[..], aggregate.envelope.len()));
+            let key = rule.entry.check(child.key(rule.get("key"), offered, &names));
+            let key = key.unwrap_or_else(|| vec![Expr::literal(Datum::Null); child.keys]);
+            child.show(&key, &mut names);
+            changed.push((child, rule, key));
+        }
+        event
+            .rule
+            .sets
+            .extend(changed.into_iter().map(|(child, rule, key)| (child.column, child.fold(&rule, key, &names))));
+        let own = &state.fields[..aggregate.own_columns()];
         let compile = |entry: Entry, data_type| entry.parse(|text| Formula::parse(text)?.compile_as(&names, data_type));
         event.rule.require = section
             .get("require")
             .and_then(|entry| Some((compile(entry, &DataType::Boolean)?, entry.written().into())));
         event.rule.delete = section.get("delete").and_then(|entry| compile(entry, &DataType::Boolean));
         for entry in section.entries("set") {
-            let Some(column) = state.fields.iter().position(|field| *field.name() == fold_case(entry.name)) else {
-                let problem =
-                    Problem::unknown("state column", entry.name, state.fields.iter().map(|field| field.name()));
+            let Some(column) = own.iter().position(|field| *field.name() == fold_case(entry.name)) else {
+                let problem = Problem::unknown("state column", entry.name, own.iter().map(|field| field.name()));
                 entry.fail(problem.message, problem.hint);
                 continue;
             };
@@ -126,6 +143,16 @@ impl Event {
         event.upcasts.sort_by_key(|upcast| upcast.from);
         event.refuse_idle_assignments(entry, aggregate);
         event
+    }
+
+    /// Has a fold in Rust take the event, unless this is the rule for undeclared types. `first` is the payload's first column.
+    pub(crate) fn fold_with(&mut self, fold: &Registered, state: &DataType, first: usize) {
+        let envelope = [envelope::AGGREGATE_ID, envelope::VERSION, envelope::OCCURRED_AT].map(Expr::column);
+        let input =
+            Expr::pack(envelope.into_iter().chain([Expr::pack((first..first + self.fields.len()).map(Expr::column))]));
+        let types = [native::struct_of(&self.fields), state.clone()];
+        self.rule.native =
+            self.name.clone().map(|event_type| Native { registered: fold.clone(), event_type, input, types }.into());
     }
 
     /// An envelope column. The type of a named event is a constant.
@@ -197,9 +224,9 @@ impl Event {
 
     /// Everything that is evaluated in the fold.
     pub fn fold_exprs(&self) -> impl Iterator<Item = &Expr> {
-        let Rule { require, delete, sets } = &self.rule;
+        let Rule { require, delete, sets, native } = &self.rule;
         let values = sets.iter().map(|set| &set.1).chain(self.taps.iter().flat_map(|tap| &tap.1));
-        require.iter().map(|require| &require.0).chain(delete).chain(values)
+        require.iter().map(|require| &require.0).chain(delete).chain(native.iter().map(|own| &own.input)).chain(values)
     }
 
     /// Everything that is evaluated over the envelope and the fields.

@@ -10,14 +10,14 @@ use crate::relation::Input;
 use crate::{Options, Plan};
 
 #[derive(Clone)]
-enum Node {
+pub(crate) enum Node {
     Table(Vec<(String, Node)>),
     /// In TOML.
     Value(String),
 }
 
 impl Node {
-    fn parse(text: &str) -> Node {
+    fn parse(text: &str, profile: Option<&str>) -> Node {
         fn of(value: &toml::Spanned<DeValue>, text: &str) -> Node {
             match value.get_ref() {
                 DeValue::Table(table) => {
@@ -32,37 +32,40 @@ impl Node {
                 _ => Node::Value(text[value.span()].into()),
             }
         }
-        of(&toml::Spanned::new(0..0, DeValue::Table(DeTable::parse_recoverable(text).0.into_inner())), text)
+        let mut table = DeTable::parse_recoverable(text).0.into_inner();
+        // The file has been planned with it.
+        let _ = crate::profile::apply(&mut table, profile);
+        of(&toml::Spanned::new(0..0, DeValue::Table(table)), text)
     }
 
-    fn text(text: &str) -> Node {
+    pub fn text(text: &str) -> Node {
         Node::Value(serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f"))
     }
 
-    fn pairs(&self) -> Vec<String> {
+    pub fn pairs(&self) -> Vec<String> {
         let Node::Table(entries) = self else { return Vec::new() };
         entries.iter().map(|(key, value)| format!("{} = {}", Node::text(key).spell(), value.spell())).collect()
     }
 
-    fn spell(&self) -> String {
+    pub fn spell(&self) -> String {
         if let Node::Value(text) = self { text.clone() } else { format!("{{ {} }}", self.pairs().join(", ")) }
     }
 
-    fn get(&mut self, key: &str) -> Option<&mut Node> {
+    pub fn get(&mut self, key: &str) -> Option<&mut Node> {
         self.entries().find(|entry| entry.0 == key).map(|entry| &mut entry.1)
     }
 
-    fn entries(&mut self) -> impl Iterator<Item = &mut (String, Node)> {
+    pub fn entries(&mut self) -> impl Iterator<Item = &mut (String, Node)> {
         if let Node::Table(entries) = self { entries.iter_mut() } else { [].iter_mut() }
     }
 
-    fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
         if let Node::Table(entries) = self {
             entries.retain(|entry| is_kept(&entry.0));
         }
     }
 
-    fn set(&mut self, key: &str, value: Option<Node>) {
+    pub fn set(&mut self, key: &str, value: Option<Node>) {
         self.retain(|other| other != key);
         if let (Node::Table(entries), Some(value)) = (self, value) {
             entries.push((key.into(), value));
@@ -78,11 +81,11 @@ impl Node {
         for (_, provider) in self.get("providers").into_iter().flat_map(Node::entries) {
             *provider = Node::Table(vec![("url".into(), Node::text("http://provider.invalid"))]);
         }
-        for section in ["sources", "sinks"] {
+        for section in ["sources", "sinks", "tables"] {
             for (name, entry) in self.get(section).into_iter().flat_map(Node::entries) {
                 let is_file =
-                    entry.get("type").is_some_and(|kind| ["\"files\"", "\"parquet\""].contains(&&*kind.spell()));
-                for key in ["properties", "url"].into_iter().filter(|_| !is_file) {
+                    entry.get("type").is_none_or(|kind| ["\"files\"", "\"parquet\""].contains(&&*kind.spell()));
+                for key in ["properties", "url", "headers"].into_iter().filter(|_| !is_file) {
                     entry.set(key, own.get(section).and_then(|own| own.get(name)?.get(key)).cloned());
                 }
             }
@@ -92,9 +95,13 @@ impl Node {
 }
 
 impl Plan {
+    pub(crate) fn file(&self) -> Node {
+        Node::parse(&self.origin.1, self.options.profile.as_deref())
+    }
+
     /// What a generation keeps of the file.
     pub fn rules(&self) -> String {
-        Node::parse(&self.origin.1).graft(Node::Table(Vec::new()))
+        self.file().graft(Node::Table(Vec::new()))
     }
 
     fn replan(&self, text: &str, options: &Options) -> Result<Plan, Mistakes> {
@@ -107,12 +114,14 @@ impl Plan {
 
     /// The plan of what a generation has kept.
     pub fn with_rules(&self, rules: &str, options: &Options) -> Result<Plan, Mistakes> {
-        self.replan(&Node::parse(rules).graft(Node::parse(&self.origin.1)), options)
+        // Kept rules have their profile in them.
+        let profile = options.profile.iter().map(|name| format!("\nprofiles.{} = {{}}", Node::text(name).spell()));
+        self.replan(&(Node::parse(rules, None).graft(self.file()) + &profile.collect::<String>()), options)
     }
 
     /// A plan that only puts each aggregate's events in order, so that its findings are those of the sources alone.
     pub fn without_rules(&self) -> Result<Plan, Mistakes> {
-        let mut file = Node::parse(&self.origin.1);
+        let mut file = self.file();
         file.retain(|key| ["name", "sources", "aggregates"].contains(&key));
         if let Some(Node::Table(entries)) = file.get("aggregates") {
             // Those of sagas and locks come after the declared ones.

@@ -104,7 +104,7 @@ pub(crate) fn read_all(root: &Section, chosen: &[String], known: &Known, outputs
     let mut names: Vec<_> = Findings::ALL.iter().map(|kind| kind.table().name).collect();
     names.extend(chosen.iter().filter(|name| known.catalog.has(name)).cloned());
     if chosen.is_empty() {
-        names.extend(known.catalog.names_of(|input| matches!(input, Input::State(_) | Input::View(_))).cloned());
+        names.extend(known.catalog.names_of(Input::is_usual).cloned());
         names.extend(queries.iter().map(|entry| fold_case(entry.name)));
     }
     let (mut all, mut routes) = (Vec::<Served>::new(), Routes::default());

@@ -10,6 +10,7 @@ use crate::declare::duration;
 use crate::document::{Entry, Section};
 use crate::files::Location;
 use crate::kafka::{Connection, topic_name};
+use crate::read_store::{self, ReadStore};
 use crate::relation::{Input, Relation, Step};
 use crate::sql::Catalog;
 use crate::table::Table;
@@ -28,12 +29,33 @@ pub struct Sink {
 #[derive(Debug)]
 pub enum Destination {
     Parquet(Folder),
+    Store(ReadStore),
     /// With one topic for each of the sink's outputs, and the name from which those were made.
     Kafka {
         connection: Connection,
         topics: Vec<String>,
         pattern: String,
     },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Parquet,
+    Kafka,
+    Store(read_store::Kind),
+}
+
+impl Kind {
+    pub fn of(entry: Entry) -> (Kind, Section) {
+        let stores = read_store::Kind::NAMED.map(|(name, kind)| (name, Kind::Store(kind)));
+        let kind = entry.kind(&[&[("parquet", Kind::Parquet), ("kafka", Kind::Kafka)][..], &stores].concat());
+        let keys = match kind {
+            Kind::Parquet => &["url", "grace", "compact_interval"],
+            Kind::Kafka => &["brokers", "properties", "topic"],
+            Kind::Store(kind) => kind.keys(),
+        };
+        (kind, entry.section(&[&["type", "tables"][..], keys].concat()))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -136,30 +158,32 @@ pub(crate) fn read_all(
         Findings::ALL.map(|kind| Output { table: kind.table(), content: Content::Findings(kind) }).into();
     let mut sinks: Vec<Sink> = Vec::new();
     for &entry in entries {
-        let is_kafka = entry.kind(&[("parquet", false), ("kafka", true)]);
-        let own_keys = if is_kafka { ["brokers", "properties", "topic"] } else { ["url", "grace", "compact_interval"] };
-        let section = entry.section(&[&["type", "tables"][..], &own_keys].concat());
+        let (kind, section) = Kind::of(entry);
+        let is_store = matches!(kind, Kind::Store(_));
         let names: Vec<_> = match section.get("tables") {
             Some(tables) => {
                 tables.list().into_iter().filter_map(|entry| Some((entry, fold_case(&entry.string()?)))).collect()
             }
-            None => catalog
-                .names_of(|input| matches!(input, Input::State(_) | Input::View(_)))
-                .map(|name| (entry, name.clone()))
-                .collect(),
+            None if is_store => Vec::new(),
+            None => catalog.names_of(Input::is_usual).map(|name| (entry, name.clone())).collect(),
         };
         let mut chosen: Vec<_> =
             names.iter().filter_map(|(entry, name)| output(*entry, name, aggregates, catalog, &mut outputs)).collect();
-        if !is_kafka || section.get("tables").is_none() {
+        if kind == Kind::Parquet || (kind == Kind::Kafka && section.get("tables").is_none()) {
             chosen.extend(0..Findings::ALL.len());
         } else if names.is_empty() {
             entry.fail("the sink has no table", "list one or more in `tables`");
         }
         chosen.sort_unstable();
         chosen.dedup();
-        let destination = match is_kafka {
-            true => Some(topics(&section, pipeline, chosen.iter().map(|&output| &outputs[output].table))),
-            false => folder(&section).map(Destination::Parquet),
+        let tables = chosen.iter().map(|&output| &outputs[output].table);
+        let destination = match kind {
+            Kind::Parquet => folder(&section).map(Destination::Parquet),
+            Kind::Kafka => Some(topics(&section, pipeline, tables)),
+            Kind::Store(kind) => {
+                tables.for_each(|table| read_store::check_table(section.get("tables").unwrap_or(entry), table));
+                Some(Destination::Store(ReadStore::read(kind, &section, pipeline)))
+            }
         };
         sinks.extend(destination.map(|destination| Sink { name: entry.name.into(), outputs: chosen, destination }));
     }

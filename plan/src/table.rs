@@ -1,15 +1,22 @@
-//! Tables: their columns, and the reference tables that are read from files.
+//! Tables: their columns, and the reference tables.
+
+use std::fmt;
+use std::time::Duration;
 
 use arrow::datatypes::{FieldRef, Schema};
 use foldline_model::Expr;
 use foldline_model::types::fold_case;
 
+use crate::aggregate::Aggregate;
 use crate::binding::{Binder, Leaves, Needs, Requirement, about};
 use crate::declare;
-use crate::document::Entry;
+use crate::document::{Entry, Section};
 use crate::files::Files;
+use crate::log::Postgres;
 use crate::mistake::Problem;
+use crate::read_store::ReadStore;
 use crate::relation::{Input, Relation};
+use crate::sink;
 use crate::sql::{self, Catalog, Listing, Path};
 
 #[derive(Clone, Debug)]
@@ -40,19 +47,35 @@ pub struct View {
 #[derive(Debug)]
 pub struct Reference {
     pub table: Table,
-    pub files: Files,
+    pub origin: Origin,
     pub needs: Needs,
 }
 
-impl Reference {
-    pub(crate) fn read(entry: Entry, index: usize, catalog: &mut Catalog) -> Reference {
-        let section = entry.section(&Files::KEYS);
-        let declared = section.require("columns", "columns = { id = \"text\", amount = \"bigint\" }");
-        let columns = declare::columns(declared.map(Entry::entries).unwrap_or_default());
-        let fields: Vec<_> = columns.into_iter().map(|column| column.without_default().loosened()).collect();
-        if let Some(declared) = declared.filter(|declared| fields.is_empty() && declared.is_table()) {
-            declared.fail("the table has no columns", "declare each as NAME = \"TYPE\"");
+/// A time is how often it is read again.
+#[derive(Debug)]
+pub enum Origin {
+    Files(Files),
+    Postgres(Postgres, Duration),
+    /// What a sink serves of the table with that name. Only reconciliations read it.
+    Sink(ReadStore, String, Duration),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Origin::Files(files) => files.location.fmt(out),
+            Origin::Postgres(place, _) => write!(out, "{place:?}"),
+            Origin::Sink(store, table, _) => write!(out, "{table} of {store:?}"),
         }
+    }
+}
+
+fn poll_interval(section: &Section) -> Duration {
+    section.get("poll_interval").and_then(|entry| entry.parse(declare::duration)).unwrap_or(Duration::from_secs(10))
+}
+
+impl Reference {
+    fn new(entry: Entry, index: usize, fields: Vec<FieldRef>, origin: Origin, catalog: &mut Catalog) -> Reference {
         let names: Vec<_> = fields.iter().map(|field| field.name().clone()).collect();
         catalog.add(
             entry,
@@ -60,7 +83,7 @@ impl Reference {
             (!fields.is_empty()).then(|| Listing::flat(Input::Reference(index), &fields, Vec::new())),
         );
         Reference {
-            files: Files::read(&section, || names.clone()),
+            origin,
             needs: Needs {
                 required: names.iter().map(|name| Requirement::for_reference(name)).collect(),
                 columns: names,
@@ -68,6 +91,70 @@ impl Reference {
             },
             table: Table { name: fold_case(entry.name), fields, key: Vec::new(), is_unique: false },
         }
+    }
+
+    pub(crate) fn read(entry: Entry, index: usize, catalog: &mut Catalog) -> Reference {
+        let is_postgres =
+            entry.get("type").and_then(|kind| kind.choice(&[("files", false), ("postgres", true)])) == Some(true);
+        let keys = if is_postgres { ["url", "schema", "table", "ca", "columns", "poll_interval"] } else { Files::KEYS };
+        let section = entry.section(&[&keys[..], &["type", "sink"]].concat());
+        let declared = section.require("columns", "columns = { id = \"text\", amount = \"bigint\" }");
+        let columns = declare::columns(declared.map(Entry::entries).unwrap_or_default());
+        let fields: Vec<_> = columns.into_iter().map(|column| column.without_default().loosened()).collect();
+        if let Some(declared) = declared.filter(|declared| fields.is_empty() && declared.is_table()) {
+            declared.fail("the table has no columns", "declare each as NAME = \"TYPE\"");
+        }
+        let origin = match is_postgres {
+            true => Origin::Postgres(Postgres::read(&section, entry.name), poll_interval(&section)),
+            false => Origin::Files(Files::read(&section, || fields.iter().map(|field| field.name().clone()).collect())),
+        };
+        Reference::new(entry, index, fields, origin, catalog)
+    }
+
+    /// One that has a `sink`. It has the columns of the table that it reads back, so the views come first.
+    pub(crate) fn read_back(
+        entry: Entry,
+        index: usize,
+        (root, pipeline): (&Section, &str),
+        aggregates: &[Aggregate],
+        catalog: &mut Catalog,
+    ) -> Option<Reference> {
+        let (section, sinks) = (entry.section(&["sink", "table", "poll_interval"]), root.entries("sinks"));
+        let read = || {
+            let (kind, sink) = section.get("sink")?.parse(|name| {
+                let sink = sinks.iter().find(|sink| sink.name == name);
+                match sink::Kind::of(
+                    *sink.ok_or_else(|| Problem::unknown("sink", name, sinks.iter().map(|own| own.name)))?,
+                ) {
+                    (sink::Kind::Store(kind), section) => Ok((kind, section)),
+                    _ => Err(Problem::new(
+                        format!("the sink `{name}` cannot be read back"),
+                        "only a sink to a read store can",
+                    )),
+                }
+            })?;
+            let tables = sink.get("tables").map(Entry::list).unwrap_or_default();
+            let tables: Vec<_> = tables.into_iter().filter_map(Entry::string).map(|name| fold_case(&name)).collect();
+            let named = section.require("table", "table = \"NAME\"")?;
+            let find = |name: &str| {
+                tables
+                    .iter()
+                    .find(|own| **own == fold_case(name))
+                    .ok_or_else(|| Problem::unknown("table of the sink", name, &tables))
+            };
+            let table = named.parse(find)?;
+            let (_, fields) = catalog.find(table).ok()??.select_all(aggregates).ok()?;
+            Some((fields, Origin::Sink(ReadStore::read(kind, &sink, pipeline), table.clone(), poll_interval(&section))))
+        };
+        let Some((fields, origin)) = read() else {
+            catalog.add(entry, entry.name, None);
+            return None;
+        };
+        Some(Reference::new(entry, index, fields, origin, catalog))
+    }
+
+    pub fn is_read_back(&self) -> bool {
+        matches!(self.origin, Origin::Sink(..))
     }
 
     /// The table's columns over those of one schema.

@@ -14,6 +14,8 @@ pub const KNOWN_TO_FOLD: usize = envelope::EVENT_ID + 1;
 pub enum Tap {
     /// Changes of a state table. The columns are over `aggregate_id`, `version` and the state.
     State { aggregate: usize, columns: Vec<Expr> },
+    /// Changes of the child rows in one state column. The columns are over `aggregate_id` and a row.
+    Children { aggregate: usize, list: usize, columns: Vec<Expr> },
     /// Applied events, with the names of the columns. Each event type holds its own expressions for them.
     Events(Vec<String>),
 }
@@ -26,6 +28,7 @@ pub(crate) fn attach<'a>(relations: impl Iterator<Item = &'a mut Relation>, aggr
             let rule = &mut event.rule;
             let exprs = (rule.require.iter_mut().map(|require| &mut require.0))
                 .chain(&mut rule.delete)
+                .chain(rule.native.iter_mut().map(|own| &mut own.input))
                 .chain(rule.sets.iter_mut().map(|set| &mut set.1))
                 .chain(event.taps.iter_mut().flat_map(|tap| &mut tap.1));
             exprs.for_each(|expr| hoist(expr, aggregate.by_arrival, &mut event.carried));
@@ -48,6 +51,10 @@ fn attach_scans(relation: &mut Relation, aggregates: &mut [Aggregate], taps: &mu
                     .map_or(Expr::column(index), |index| Expr::leaf(Op::State(index)))
             };
             Tap::State { aggregate, columns: columns.iter().map(column).collect() }
+        }
+        Input::Child(aggregate, child) => {
+            let list = aggregates[aggregate].children[child].column;
+            Tap::Children { aggregate, list, columns: columns.iter().copied().map(Expr::column).collect() }
         }
         Input::Events(aggregate) => {
             let aggregate = &mut aggregates[aggregate];

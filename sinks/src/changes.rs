@@ -176,6 +176,10 @@ impl Changes {
         own.prefix.cmp(&others.prefix).then_with(|| self.0.compare_rows(self.0.row(own), other.0.row(others)))
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.pages.iter().map(Vec::len).sum::<usize>() + self.len() * size_of::<Entry>()
+    }
+
     pub fn len(&self) -> usize {
         self.0.entries.len()
     }

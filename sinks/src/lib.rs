@@ -4,9 +4,11 @@
 //! Publishing has two steps, so that a run with several sinks shows nothing until all of them hold its data.
 
 mod changes;
+mod documents;
 mod kafka;
 pub mod parquet;
 mod spool;
+pub mod stores;
 
 use std::sync::Arc;
 
@@ -66,10 +68,24 @@ pub trait Connector: Send {
     fn maintain(&mut self, _is_last: bool) -> Result<(), SinkError> {
         Ok(())
     }
+
+    /// For a sink that writes at its own pace: whether it waits for [`Connector::permit`].
+    /// With `is_last`, it says no only once it has nothing left to write.
+    fn asks_to_take_over(&mut self, _is_last: bool) -> Result<bool, SinkError> {
+        Ok(false)
+    }
+
+    /// The run was still the pipeline's own after the sink had asked.
+    fn permit(&mut self) {}
 }
 
 /// Fails, before any work is done, if something is in the sink's way.
-pub fn connect(plan: &Plan, sink: &Sink, patience: &Patience) -> Result<Box<dyn Connector>, SinkError> {
+pub fn connect(
+    plan: &Plan,
+    sink: &Sink,
+    patience: &Patience,
+    board: &Arc<stores::Board>,
+) -> Result<Box<dyn Connector>, SinkError> {
     let tables = sink.outputs.iter().map(|&output| plan.outputs[output].table.clone()).collect();
     Ok(match &sink.destination {
         Destination::Parquet(folder) => {
@@ -85,6 +101,7 @@ pub fn connect(plan: &Plan, sink: &Sink, patience: &Patience) -> Result<Box<dyn 
             let identity = format!("foldline.{}.{}.{}", plan.name, sink.name, pattern.replace("{table}", ""));
             Box::new(kafka::KafkaSink::open(&plan.name, identity, connection, topics, tables)?)
         }
+        Destination::Store(store) => Box::new(stores::Detached::open(&plan.name, store, tables, board)?),
     })
 }
 
@@ -120,6 +137,8 @@ pub enum SinkError {
     NewerFormat { location: String, version: u32 },
     #[error("a run that started later has taken over {0}, and its output stays")]
     Superseded(String),
+    #[error("cannot use {store}: {fault}")]
+    ReadStore { store: String, fault: stores::Fault },
     #[error("cannot encode the table `{table}`: {cause}")]
     Encode { table: String, cause: ::parquet::errors::ParquetError },
 }

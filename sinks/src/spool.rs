@@ -172,6 +172,12 @@ impl Delta {
         self.segments.is_empty() && self.held.iter().all(|held| held.is_empty())
     }
 
+    /// In memory and on disk.
+    pub(crate) fn bytes(&self) -> usize {
+        let spilled = self.segments.iter().flat_map(|segment| &segment.blocks).map(|block| block.1);
+        self.held.iter().map(|held| held.bytes()).chain(spilled).sum()
+    }
+
     /// All changes, if they are in memory and in one part.
     pub fn held(&self) -> Option<&Arc<Changes>> {
         self.held.first().filter(|_| self.held.len() == 1 && self.segments.is_empty())

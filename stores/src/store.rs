@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use foldline_plan::files::{Cloud, Location};
 use futures::TryStreamExt;
+use object_store::aws::{AmazonS3Builder, AwsCredentialProvider};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
@@ -28,6 +29,12 @@ pub fn block_on<T>(request: impl Future<Output = T>) -> T {
     runtime().block_on(request)
 }
 
+/// They are found as for S3.
+pub fn aws_credentials(region: &str) -> Result<AwsCredentialProvider, String> {
+    let client = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused").build();
+    Ok(client.map_err(|error| without_secrets(error.to_string()))?.credentials().clone())
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {location}: {cause}")]
 pub struct StoreError {
@@ -43,7 +50,7 @@ impl StoreError {
 }
 
 /// A store's refusal can quote the request, session token and all, and an endpoint can hold a password.
-pub(crate) fn without_secrets(mut message: String) -> String {
+pub fn without_secrets(mut message: String) -> String {
     if let Some(body) = message.find("<?xml").or_else(|| message.find("<Error>")) {
         let element = |name: &str| Some(message.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
         message = format!(

@@ -5,21 +5,13 @@
 use std::time::Duration;
 
 use foldline_plan::saga::Provider;
+use foldline_stores::http::client;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, Method, Url, redirect};
+use reqwest::{Client, Method, Url};
 
 use super::request::{HttpCall, Outcome};
 
 const REPLY_BYTES: usize = 1 << 20;
-
-/// It follows no redirect, and repeats nothing by itself.
-pub(super) fn client(is_secure: bool, is_direct: bool, headers: HeaderMap) -> Result<Client, reqwest::Error> {
-    let builder = Client::builder().redirect(redirect::Policy::none()).retry(reqwest::retry::never());
-    // Servers commonly end an idle connection after five seconds, and a request that meets that is in doubt.
-    let builder = builder.pool_idle_timeout(Duration::from_secs(4)).user_agent("foldline").default_headers(headers);
-    let builder = if is_direct { builder.no_proxy() } else { builder };
-    if is_secure { builder } else { builder.tls_certs_only([]) }.build()
-}
 
 /// Of a request that has got no whole reply.
 pub(super) fn broken(error: &reqwest::Error, name: &str) -> Outcome {

@@ -78,7 +78,7 @@ impl Post {
     async fn forward(&self, url: &str, errand: &Errand) -> Result<(), Refusal> {
         let is_secure = url.starts_with("https:");
         let client = self.clients[usize::from(is_secure)]
-            .get_or_init(|| calls::client(is_secure, true, Default::default()).ok());
+            .get_or_init(|| foldline_stores::http::client(is_secure, true, Default::default()).ok());
         let client = client.as_ref().ok_or_else(|| Reason::Failed.because("there are no certificates to trust"))?;
         let request = client.post(format!("{url}{ERRANDS}")).bearer_auth(&self.token).timeout(PATIENCE);
         let exchange = async {

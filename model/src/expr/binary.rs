@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use crate::children::{self, Layout};
 use crate::exact::{Exact, Rounding, divide_with_remainder, multiply};
 use crate::{Arena, Datum};
 
@@ -37,6 +38,10 @@ pub enum Binary {
     Concat,
     ListAppend,
     ListContains,
+    /// Of child rows, and a key or a row.
+    FindRow,
+    RemoveRow,
+    PutRow(Box<Layout>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -175,6 +180,9 @@ impl Binary {
             (Binary::Greatest, ..) => left.max(right),
             (Binary::Least, ..) => left.min(right),
             (Binary::ListContains, ..) => Datum::Bool(left.items().any(|item| item == right)),
+            (Binary::FindRow, ..) => children::find(left, right),
+            (Binary::RemoveRow, ..) => children::remove(left, right, arena),
+            (Binary::PutRow(layout), ..) => layout.put(left, right, arena),
             (Binary::Concat, Datum::Text(left), Datum::Text(right)) => {
                 Datum::Text(arena.build(|out| [left, right].iter().for_each(|part| out.extend_from_slice(part))).0)
             }

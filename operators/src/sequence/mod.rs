@@ -7,6 +7,7 @@
 //! - Between two repairs or spills in a tick, an aggregate retracts at most one state row and inserts at most one.
 
 mod changes;
+mod children;
 mod docket;
 mod inbox;
 mod parking;
@@ -34,6 +35,7 @@ use hashbrown::HashSet;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::changes::Changes;
+use self::children::Children;
 pub use self::docket::SavedReject;
 pub(crate) use self::docket::{Case, Docket, Judge};
 use self::inbox::Inbox;
@@ -102,6 +104,7 @@ pub(crate) struct Sequencer {
     other_types: HashSet<Box<[u8]>>,
     /// The taps of the state table, with their columns.
     taps: Vec<(usize, Vec<Expr>)>,
+    children: Children,
     parking: Parking,
     folder: Folder,
     /// Later versions are skipped.
@@ -146,6 +149,7 @@ impl Sequencer {
             parking: Parking::new(saves),
             schemas: vec![(u16::MAX, 0); plan.aggregates[index].events.len()],
             taps: taps.collect(),
+            children: Children::new(plan, index),
             last_version: Cut::last_version(cut),
             budget: budget.clone(),
             spilled: Spilled::default(),
@@ -424,6 +428,8 @@ impl Sequencer {
             self.marks[slot].is_touched = true;
             self.touched.push(slot as u32);
             self.publish(slot, -1, context);
+            let width = context.aggregate.state.initial.len();
+            self.children.note_before(&self.cells[slot * width..][..width]);
         }
     }
 
@@ -457,17 +463,20 @@ impl Sequencer {
     /// Inserts the rows of aggregates that the tick has touched, and says whether that was all of them.
     /// It takes a few at a time, so that their rows are used while they are in the cache.
     pub fn close_tick(&mut self, context: &mut Context) -> bool {
-        for slot in self
+        let (width, before) = (context.aggregate.state.initial.len(), self.children.take_before(4 * MESSAGE_ROWS));
+        for (slot, before) in self
             .touched
             .split_off(self.touched.len().saturating_sub(4 * MESSAGE_ROWS))
             .into_iter()
             .map(|slot| slot as usize)
+            .zip(before.chunks(self.children.width()).chain(std::iter::repeat(&[][..])))
         {
             if self.slots[slot].rejects.is_some() {
                 self.resolve_poison(slot, self.slots[slot].next, PASSED, context);
             }
             self.marks[slot].is_touched = false;
             self.publish(slot, 1, context);
+            self.children.publish(&self.slots[slot].key, before, &self.cells[slot * width..][..width], context);
         }
         self.touched.is_empty()
     }

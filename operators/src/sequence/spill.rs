@@ -99,6 +99,7 @@ impl Sequencer {
         self.marks.clear();
         self.cells.clear();
         self.touched.clear();
+        self.children.take_before(usize::MAX);
         self.by_key.clear();
         self.inbox.clear(keeps_room);
         self.parking.clear();

@@ -56,8 +56,8 @@ struct Side {
 }
 
 fn references(plan: &Arc<Plan>) -> Result<String, Error> {
-    let listings =
-        (0..plan.references.len()).map(|index| Ok(ReferenceReader::open(plan, index, &Patience::default())?.listing));
+    let listings = (0..plan.references.len())
+        .map(|index| Ok(ReferenceReader::open(plan, index, &Patience::default(), &Patience::default())?.listing));
     Ok(digest(plan, &listings.collect::<Result<Vec<_>, Error>>()?))
 }
 

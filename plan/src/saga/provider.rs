@@ -4,12 +4,13 @@ use std::fmt;
 
 use url::Url;
 
-use crate::document::Entry;
+use crate::document::{Entry, Section};
 use crate::mistake::Problem;
 
 /// The runner sets these.
 const OWN_HEADERS: [&str; 4] = ["idempotency-key", "host", "content-length", "transfer-encoding"];
 
+#[derive(Clone)]
 pub struct Provider {
     pub name: String,
     pub url: Url,
@@ -37,7 +38,7 @@ pub(super) fn header_name(entry: Entry) -> Option<String> {
 fn address(text: &str) -> Result<Url, Problem> {
     match Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https")) {
         Some(url) if url.authority().contains('@') => {
-            Err(Problem::new("a provider's URL has no user or password", "send them as headers.Authorization"))
+            Err(Problem::new("this URL may have no user or password", "send them as headers.Authorization"))
         }
         Some(url) => Ok(url),
         None => Err(Problem::new("this is not an HTTP URL", "write it as in \"https://api.example.com/v1\"")),
@@ -46,7 +47,10 @@ fn address(text: &str) -> Result<Url, Problem> {
 
 impl Provider {
     pub(super) fn read(entry: Entry) -> Provider {
-        let section = entry.section(&["url", "headers"]);
+        Provider::of(&entry.section(&["url", "headers"]))
+    }
+
+    pub(crate) fn of(section: &Section) -> Provider {
         let url = section.require("url", "url = \"https://api.example.com\"").and_then(|entry| entry.parse(address));
         let value = |text: &str| match text.trim().bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
             true => Ok(text.trim().to_string()),
@@ -54,7 +58,7 @@ impl Provider {
         };
         let headers = section.entries("headers").into_iter().filter_map(|own| header_name(own).zip(own.parse(value)));
         Provider {
-            name: entry.name.into(),
+            name: section.entry.name.into(),
             url: url.unwrap_or_else(|| Url::parse("http://invalid").expect("it is a URL")),
             headers: headers.collect(),
         }

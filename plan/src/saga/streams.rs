@@ -186,7 +186,7 @@ impl Maker<'_> {
         }
         let from = serde_json::json!(self.sources[log].name.replace("${", "$${"));
         let text = format!("[{name}]\nfrom = [{from}]\n{}", rules.replace("\n[", &format!("\n[{name}.")));
-        let made = Document::read(&text, Path::new(""), &|_| None, |root| {
+        let made = Document::read(&text, Path::new(""), None, &|_| None, |root| {
             let (entry, index) = (root.entries()[0], self.aggregates.len());
             let aggregate = self.aggregates.push_mut(Aggregate::read(entry, index, self.sources, self.catalog));
             let commands = entry.get("commands").into_iter().flat_map(Entry::entries);

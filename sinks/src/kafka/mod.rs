@@ -4,7 +4,6 @@
 //! commits. It names the topic's id, so a topic that is created again gets its table whole.
 
 mod held;
-mod messages;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -21,7 +20,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use self::messages::Encoder;
+use crate::documents::Encoder;
 use crate::{Changes, Connector, Epoch, SinkError};
 
 const PIPELINE_HEADER: &str = "foldline_pipeline";

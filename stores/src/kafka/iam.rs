@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
-use object_store::aws::{AmazonS3Builder, AwsCredentialProvider};
+use object_store::aws::AwsCredentialProvider;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rdkafka::client::OAuthToken;
 use sha2::{Digest, Sha256};
@@ -29,18 +29,14 @@ fn sign(key: Vec<u8>, text: &str) -> Vec<u8> {
 }
 
 impl Signer {
-    /// The region is the one in a broker's name, or else the environment's. Credentials are found as for S3.
+    /// The region is the one in a broker's name, or else the environment's.
     pub fn new(brokers: &str) -> Result<Signer, String> {
         let in_name =
             brokers.split_once(".amazonaws.com").and_then(|(host, _)| host.rsplit('.').next()).map(String::from);
         let region =
             in_name.or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].iter().find_map(|name| std::env::var(name).ok()));
         let region = region.ok_or("the brokers' names have no region, and AWS_REGION is not set")?;
-        let client = AmazonS3Builder::from_env().with_region(&region).with_bucket_name("unused").build();
-        Ok(Signer {
-            region,
-            credentials: client.map_err(|error| without_secrets(error.to_string()))?.credentials().clone(),
-        })
+        Ok(Signer { credentials: crate::aws_credentials(&region)?, region })
     }
 
     pub fn token(&self) -> Result<OAuthToken, String> {

@@ -10,7 +10,7 @@ pub mod audit;
 pub mod backup;
 mod event;
 pub mod outbox;
-mod postgres;
+pub mod postgres;
 pub mod restore;
 mod sql;
 mod sqlite;

@@ -4,6 +4,7 @@ use std::error::Error as _;
 use std::time::Duration;
 
 use foldline_plan::log::Postgres;
+use futures::TryStreamExt;
 use openssl::ssl::{SslConnector, SslMethod, SslVerifyMode};
 use postgres_openssl::MakeTlsConnector;
 use tokio::runtime::Runtime;
@@ -15,13 +16,14 @@ use crate::series::token;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
+const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A writer that stalls must not keep the others out. Plans are made once, and perhaps while the tables are empty.
 const SETTINGS: &str = "SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan; SET idle_in_transaction_session_timeout = '5s';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
-pub(super) struct Connection {
+pub struct Connection {
     pub client: Client,
     /// Its `application_name`, which no other has.
     pub name: String,
@@ -53,6 +55,15 @@ fn wait<T>(
 
 impl Connection {
     pub fn open(place: &Postgres) -> Result<Connection, LogError> {
+        Connection::to(place, TargetSessionAttrs::ReadWrite)
+    }
+
+    /// A standby will do.
+    pub fn open_to_read(place: &Postgres) -> Result<Connection, LogError> {
+        Connection::to(place, TargetSessionAttrs::Any)
+    }
+
+    fn to(place: &Postgres, kind: TargetSessionAttrs) -> Result<Connection, LogError> {
         let (log, name) = (format!("{place:?}"), format!("foldline-{}", token()));
         let wrong = |cause: String| LogError::Failed { log: log.clone(), cause, may_pass: false };
         // `require` verifies the certificate and the host's name here, as the stricter modes ask.
@@ -62,7 +73,8 @@ impl Connection {
         let mut config: Config = url.parse().map_err(|_| {
             wrong("its url is not valid\n  hint: write postgres://USER:PASSWORD@HOST:PORT/DATABASE, with %-escapes in the password".into())
         })?;
-        config.application_name(&name).target_session_attrs(TargetSessionAttrs::ReadWrite);
+        config.keepalives_idle(TIMEOUT).keepalives_interval(CONNECT_TIMEOUT).keepalives_retries(3);
+        config.application_name(&name).target_session_attrs(kind);
         let mut tls = SslConnector::builder(SslMethod::tls_client()).map_err(|error| wrong(error.to_string()))?;
         match &place.ca {
             Some(ca) => {
@@ -84,5 +96,23 @@ impl Connection {
 
     pub fn wait<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, LogError> {
         wait(&self.runtime, &self.log, TIMEOUT, work)
+    }
+
+    /// For work on a whole table.
+    pub fn wait_long<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, LogError> {
+        wait(&self.runtime, &self.log, LONG_TIMEOUT, work)
+    }
+
+    /// Hands over the rows of one snapshot, as JSON objects. Both arguments are SQL.
+    pub fn read_table(&self, table: &str, columns: &str, each: &mut dyn FnMut(&str)) -> Result<(), LogError> {
+        let query = format!("SELECT row_to_json(foldline_row)::text FROM (SELECT {columns} FROM {table}) foldline_row");
+        self.wait(self.client.batch_execute("SET enable_seqscan = on; SET TimeZone = UTC; SET lock_timeout = '10s'"))?;
+        self.wait_long(async {
+            let mut rows = std::pin::pin!(self.client.query_raw(&query, [""; 0]).await?);
+            while let Some(row) = rows.try_next().await? {
+                each(row.try_get(0)?);
+            }
+            Ok(())
+        })
     }
 }

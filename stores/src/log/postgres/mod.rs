@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use tokio_postgres::Statement;
 use tokio_postgres::types::ToSql;
 
-use self::connect::Connection;
+pub use self::connect::Connection;
 use self::values::{Value, over_arrays};
 use super::LogError;
 use super::sql::{Found, NumberedRows, Rows, Sql, TABLES, number, text};

@@ -1,4 +1,4 @@
-//! A table's changes as keyed messages, so that the last value of each key is the table.
+//! A table's changes as keyed JSON documents, so that the last value of each key is the table.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +8,7 @@ use foldline_plan::sink::Findings;
 use foldline_plan::table::Table;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Changes, SinkError};
+use crate::Changes;
 
 /// A member of a value whose key more than one row has.
 const COPIES: &str = "foldline_copies";
@@ -26,7 +26,7 @@ fn cut(text: &str) -> String {
     )
 }
 
-pub(super) struct Encoder {
+pub(crate) struct Encoder {
     pub table: Table,
     /// Without a key of its own, a table's rows are their own keys.
     key: Vec<usize>,
@@ -84,11 +84,11 @@ impl Encoder {
     }
 
     /// Hands over each changed key once, with its value now or `None` if it has gone.
-    pub fn encode(
+    pub fn encode<E>(
         &self,
         changes: &Changes,
-        mut send: impl FnMut(&str, Option<&str>) -> Result<(), SinkError>,
-    ) -> Result<(), SinkError> {
+        mut send: impl FnMut(&str, Option<&str>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let (mut value, mut changes) =
             (String::new(), changes.iter().map(|(row, copies)| (self.key_of(row), row, copies)).peekable());
         while let Some((key, row, copies)) = changes.next() {
