@@ -26,6 +26,11 @@ pub enum Command {
         /// How many orders to generate
         #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u64).range(1..=generate::MAX_COUNT))]
         orders: u64,
+        /// Instead serve a brokerage with traffic and faults, and its console, until it is interrupted
+        #[arg(long, conflicts_with = "orders")]
+        live: bool,
+        #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = address, requires = "live")]
+        listen: SocketAddr,
         #[command(flatten)]
         machine: Machine,
     },
@@ -55,7 +60,7 @@ pub enum Command {
         running: Running,
         #[command(flatten)]
         spread: Spread,
-        /// Serve /metrics, /status, /health and /ready here, as in 127.0.0.1:9464
+        /// Serve /console, /metrics, /status, /health and /ready here, as in 127.0.0.1:9464
         #[arg(long, value_name = "ADDRESS", value_parser = address)]
         listen: Option<SocketAddr>,
     },
@@ -141,6 +146,10 @@ pub struct PipelineFile {
 }
 
 impl PipelineFile {
+    pub fn of(config: PathBuf) -> PipelineFile {
+        PipelineFile { config, data: None, tables: Vec::new(), profile: None }
+    }
+
     pub fn load(&self) -> Result<Plan, LoadError> {
         self.load_as(false, Purpose::Current)
     }
@@ -338,6 +347,9 @@ pub enum Generator {
         #[arg(long)]
         json: bool,
     },
+    /// Send customers' orders and a venue's fills to the brokerage example, and print what was seen as JSON
+    #[command(after_help = "A bearer token is taken from FOLDLINE_TOKEN.")]
+    Brokerage(generate::brokerage::Settings),
     /// Replay orders as they are generated, without storing them, and check the totals
     Replay {
         /// A folder for the pipeline file, the tables and what spills

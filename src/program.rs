@@ -45,9 +45,14 @@ pub fn conclude(summary: &Summary, json: bool) -> Outcome {
     Ok(if summary.has_findings() { FINDINGS } else { CLEAN })
 }
 
+fn token() -> Option<String> {
+    std::env::var("FOLDLINE_TOKEN").ok().map(|token| token.trim().into())
+}
+
 fn run(command: Command) -> Outcome {
     match command {
-        Command::Demo { dir, orders, machine } => demo::run(dir, orders, machine.means()),
+        Command::Demo { dir, live: true, listen, machine, .. } => demo::live::run(dir, listen, machine),
+        Command::Demo { dir, orders, machine, .. } => demo::run(dir, orders, machine.means()),
         Command::Check { config, profile } => check(&config, profile),
         Command::Replay { running: Running { file, machine, rebuild, json }, spread, as_of, into } => {
             process::log_to_standard_error(json);
@@ -92,9 +97,9 @@ fn run(command: Command) -> Outcome {
         }
         Command::Recover(recovery) => recovery::run(recovery),
         Command::Status { file, json } => status::run(file.load()?, json),
-        Command::Serve(serving) => serve::run(serving),
+        Command::Serve(serving) => serve::run(serving, |_| {}),
         Command::Load { settings, json } => {
-            let report = generate::load::run(settings, std::env::var("FOLDLINE_TOKEN").ok().as_deref().map(str::trim))?;
+            let report = generate::load::run(settings, token().as_deref())?;
             say(if json { serde_json::to_string(&report)? } else { report::loaded(&report) });
             Ok(if report.errors + report.unexpected > 0 { FINDINGS } else { CLEAN })
         }
@@ -116,6 +121,10 @@ fn run(command: Command) -> Outcome {
         Command::Sagas(asking) => sagas::run(asking),
         Command::Payments(settings) => payments::run(settings),
         Command::Operate(operation) => operate::run(operation),
+        Command::Gen(Generator::Brokerage(settings)) => {
+            say(serde_json::to_string(&generate::brokerage::run(settings, token().as_deref())?)?);
+            Ok(CLEAN)
+        }
         Command::Gen(Generator::Orders { dir, settings, json }) => {
             let location = location(&dir)?;
             let planted = generate::orders(&settings, &location)?;

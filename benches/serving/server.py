@@ -68,10 +68,10 @@ class Server:
 
 
 @contextmanager
-def serve(config: Path, data: Path, roles: str | None) -> Iterator[Server]:
+def serve(config: Path, data: Path, roles: str | None, *options: str) -> Iterator[Server]:
     """A server that is ready. If anything fails while it runs, the end of its log is printed."""
     command = [str(FOLDLINE), "serve", str(config), "--listen", "127.0.0.1:0", "--data", str(data), "--json"]
-    command += ["--role", roles] if roles else []
+    command += [*options, "--role", roles] if roles else options
     # The address is logged at this level.
     environment = {**os.environ, "FOLDLINE_LOG": "info"}
     with (

@@ -2,9 +2,9 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub(super) type Uuid = [u8; 36];
+pub(crate) type Uuid = [u8; 36];
 
-pub(super) struct Dice {
+pub(crate) struct Dice {
     seed: u64,
     throws: u64,
 }
@@ -35,6 +35,12 @@ impl Dice {
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len() as u64) as usize]
+    }
+
+    /// Letters, which compress no better than words.
+    pub fn text(&mut self, length: usize) -> String {
+        let letters = std::iter::repeat_with(|| self.throw().to_le_bytes()).flatten();
+        letters.take(length).map(|byte| char::from(b'a' + byte % 26)).collect()
     }
 
     pub fn uuid(&mut self) -> Uuid {

@@ -4,7 +4,8 @@
 //! fixed number are open at a time, and a delivery is held back for a bounded while.
 
 mod broker;
-mod dice;
+pub mod brokerage;
+pub(crate) mod dice;
 mod files;
 pub mod load;
 mod shop;

@@ -81,8 +81,9 @@ impl Service {
         let mut status = self.lanes.current().projection.status().unwrap_or(Status { ready: true, ..own.clone() });
         let new: Vec<_> =
             own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
-        status.troubles.extend(new);
-        Status { ready: status.ready && status.troubles.is_empty() && self.is_up(), ..status }
+        let ready = status.ready && new.is_empty() && self.is_up();
+status.troubles.extend(new);
+Status { ready, ..status }
     }
 
     fn front(&self) -> Result<&Front, Box<http::Problem>> {
@@ -170,7 +171,8 @@ impl Service {
     }
 }
 
-pub fn run(serving: Serving) -> Outcome {
+/// `listening` is told the address.
+pub fn run(serving: Serving, listening: impl FnOnce(std::net::SocketAddr)) -> Outcome {
     let Serving { running, listen, roles, partitions, advertise, share, allow_unauthenticated } = serving;
     process::log_to_standard_error(running.json);
     let plan = Arc::new(running.file.load_as(true, Purpose::Current)?);
@@ -205,6 +207,7 @@ pub fn run(serving: Serving) -> Outcome {
     process::stop_on_signal(patience.clone())?;
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let address = http::listen(listen, threads, move |request| routes::handle(shared.clone(), request))?;
+    listening(address);
     let own = (!address.ip().is_unspecified()).then(|| format!("http://{address}"));
     let url = advertise.or(own).unwrap_or_default();
     let log = service.plan.service.log.map(|log| &service.plan.sources[log].medium);

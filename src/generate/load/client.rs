@@ -11,10 +11,9 @@ const REDIRECTS: usize = 4;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One request at a time, over one connection to each host.
-#[derive(Default)]
-pub(super) struct Client {
+pub(crate) struct Client {
     /// Whole lines.
-    pub headers: String,
+    headers: String,
     connections: Vec<(String, TcpStream)>,
     buffer: Vec<u8>,
 }
@@ -42,6 +41,11 @@ fn parse(bytes: &[u8]) -> Result<Option<Answer>, httparse::Error> {
 }
 
 impl Client {
+    pub fn new(token: Option<&str>) -> Client {
+        let headers = token.map(|token| format!("authorization: Bearer {token}\r\n")).unwrap_or_default();
+        Client { headers, connections: Vec::new(), buffer: Vec::new() }
+    }
+
     async fn exchange(&mut self, host: &str, path: &str, body: Option<&str>) -> std::io::Result<Answer> {
         let known = self.connections.iter().position(|own| own.0 == host).map(|own| self.connections.swap_remove(own));
         let (host, mut stream) = match known {

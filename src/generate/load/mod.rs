@@ -15,7 +15,8 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use self::client::Client;
+pub(super) use self::client::Client;
+pub(super) use self::settings::host;
 pub use self::settings::{HotOrder, Probe, Report, Settings, Times};
 use super::dice::Dice;
 
@@ -245,11 +246,7 @@ impl Load {
 
 async fn drive(load: Rc<Load>, token: Option<&str>) -> Result<(), String> {
     let (settings, connections) = (&load.settings, usize::from(load.settings.connections));
-    let new_client = || {
-        let mut client = Client::default();
-        client.headers = token.map(|token| format!("authorization: Bearer {token}\r\n")).unwrap_or_default();
-        client
-    };
+    let new_client = || Client::new(token);
     match &settings.hot_order {
         Some(id) => {
             load.paths.borrow_mut()[load.orders.len()] =
@@ -284,6 +281,11 @@ async fn drive(load: Rc<Load>, token: Option<&str>) -> Result<(), String> {
     Ok(())
 }
 
+pub(super) fn on_one_thread<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    tokio::task::LocalSet::new().block_on(&runtime.map_err(|error| error.to_string())?, work)
+}
+
 /// Fails if the service does not take the commands that come before the clock starts.
 pub fn run(settings: Settings, token: Option<&str>) -> Result<Report, String> {
     let orders = settings.orders as usize;
@@ -297,10 +299,7 @@ pub fn run(settings: Settings, token: Option<&str>) -> Result<Report, String> {
         report: RefCell::default(),
         settings,
     });
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, drive(load.clone(), token));
-    outcome.map_err(|cause| {
+    on_one_thread(drive(load.clone(), token)).map_err(|cause| {
         format!("{} did not take an order: {cause}\n  hint: it must serve the example's orders", load.settings.hosts[0])
     })?;
     let report = load.report.take();

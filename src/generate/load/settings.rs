@@ -65,7 +65,7 @@ pub struct Settings {
     pub probe_share: f64,
 }
 
-fn host(text: &str) -> Result<String, &'static str> {
+pub(crate) fn host(text: &str) -> Result<String, &'static str> {
     let url = url::Url::parse(text)
         .ok()
         .filter(|url| url.scheme() == "http" && url.path() == "/" && url.username().is_empty());
@@ -84,12 +84,12 @@ impl Default for Times {
 }
 
 impl Times {
-    pub(super) fn add(&mut self, time: Duration) {
+    pub(crate) fn add(&mut self, time: Duration) {
         self.0.saturating_record(time.as_micros() as u64);
     }
 
-    pub fn percentiles(&self) -> [(&'static str, f64); 5] {
-        let named = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
+    pub fn percentiles(&self) -> [(&'static str, f64); 6] {
+        let named = [("p50", 0.5), ("p90", 0.9), ("p95", 0.95), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
         named.map(|(name, quantile)| (name, self.0.value_at_quantile(quantile) as f64 / 1000.0))
     }
 }

@@ -7,6 +7,7 @@ pub mod ledger;
 pub mod project;
 pub mod proxy;
 pub mod running;
+pub mod stores;
 pub mod sagas;
 pub mod service;
 

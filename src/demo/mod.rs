@@ -1,5 +1,7 @@
 //! Generates orders, replays them, and checks the outcome against what was generated.
 
+pub mod live;
+
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
