@@ -16,6 +16,11 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations: { summary: "{{ $labels.pipeline }} is over a minute behind {{ $labels.source }}." }
+      - alert: FoldlineStoreBehind
+        expr: foldline_sink_lag_seconds > 60
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "The store {{ $labels.sink }} is over a minute behind {{ $labels.pipeline }}." }
       - alert: FoldlineBreaks
         expr: foldline_break_alarms > 0
         labels: { severity: page }

@@ -23,10 +23,10 @@ SIGNATURE = (
 )
 
 
-def post(url: str, path: str, body: object, headers: Mapping[str, str]) -> Any:
+def post(url: str, path: str, body: object, headers: Mapping[str, str]) -> dict[str, Any]:
     with closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
         connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json", **headers})
-        return json.load(connection.getresponse())
+        return dict(json.load(connection.getresponse()))
 
 
 def postgres_reader(url: str) -> Reader:
@@ -49,9 +49,9 @@ def opensearch_reader(url: str) -> Reader:
 
 
 def dynamodb_reader(url: str) -> Reader:
-    def item(table: str, key: str) -> Any:
+    def item(table: str, key: str) -> dict[str, Any]:
         headers = {"X-Amz-Target": "DynamoDB_20120810.GetItem", "Authorization": SIGNATURE}
-        return post(url, "/", {"TableName": table, "Key": {"foldline_key": {"S": key}}}, headers).get("Item")
+        return dict(post(url, "/", {"TableName": table, "Key": {"foldline_key": {"S": key}}}, headers).get("Item", {}))
 
     table = item("brokerage.foldline_sink", "control")["tables"]["M"]["holdings"]["S"]
     return lambda: int((item(table, "PROBE") or {"qty": {"N": 0}})["qty"]["N"])
