@@ -96,10 +96,16 @@ impl Fold for Book {
 
     fn apply(Book { bids, asks }: &mut Book, event: Event, _: Envelope) -> Result<(), String> {
         match event {
-            Event::Accepted(new) if new.side == Side::Buy => bids.insert(bids.partition_point(|own| own.cents >= new.cents), new.order()),
+            Event::Accepted(new) if new.side == Side::Buy => {
+                bids.insert(bids.partition_point(|own| own.cents >= new.cents), new.order())
+            }
             Event::Accepted(new) => asks.insert(asks.partition_point(|own| own.cents <= new.cents), new.order()),
-            Event::Matched { buy_order, sell_order, qty, .. } => take(bids, &buy_order, qty).and(take(asks, &sell_order, qty))?,
-            Event::Withdrawn { order_id, qty, .. } => take(bids, &order_id, qty).or_else(|_| take(asks, &order_id, qty))?,
+            Event::Matched { buy_order, sell_order, qty, .. } => {
+                take(bids, &buy_order, qty).and(take(asks, &sell_order, qty))?
+            }
+            Event::Withdrawn { order_id, qty, .. } => {
+                take(bids, &order_id, qty).or_else(|_| take(asks, &order_id, qty))?
+            }
         }
         Ok(())
     }
@@ -156,7 +162,8 @@ impl Decider for Withdraw {
     type Event = Event;
 
     fn decide(book: Book, Withdraw { order_id, account }: Withdraw, _: Envelope) -> Result<Vec<Event>, String> {
-        let order = book.find(&order_id).filter(|order| order.account == account).ok_or("the order is not in the book")?;
+        let order =
+            book.find(&order_id).filter(|order| order.account == account).ok_or("the order is not in the book")?;
         Ok(vec![order.clone().withdrawn("its owner has asked")])
     }
 }

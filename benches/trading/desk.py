@@ -62,30 +62,35 @@ class Desk:
                 return
             time.sleep(0.2)
 
-    def check_totals(self, has_matches: bool = False) -> None:
-        """Against what the generator has worked out by itself."""
-        rows = {table["name"]: table["rows"] for table in self.server.get("/status")["tables"]}
-        expect("the number of orders", rows["orders"], sum(report["orders"] for report in self.reports))
-        for ledger, name in [] if has_matches else [("fees", "fee_cents"), ("clearing", "clearing_cents")]:
-            row = json.loads(self.server.text(f"/tables/ledgers/USD/{ledger}"), parse_float=Decimal)["row"]
-            expect(f"the ledger {ledger}", row["balance"] * 100, sum(report[name] for report in self.reports))
+    def check_totals(self, server: Server) -> None:
+        """Against what the generator has worked out by itself. It cannot know how the matcher fills."""
+        text = server.text("/tables/ledgers/USD")
+        ledgers = {row["ledger"]: row["balance"] * 100 for row in json.loads(text, parse_float=Decimal)["rows"]}
+        for ledger in [] if any(report["member_orders"] for report in self.reports) else ["fee", "clearing"]:
+            found = ledgers["fees" if ledger == "fee" else ledger]
+            expect(f"the {ledger} cents", found, sum(report[f"{ledger}_cents"] for report in self.reports))
 
 
 @contextmanager
-def desk(
-    folder: Path, services: Services, profile: str, accounts: int, roles: str | None, more: str = ""
-) -> Iterator[Desk]:
-    """`more` is added to the pipeline file. At the end, a rebuild from the first event must find nothing either."""
-    config = folder / "configs/brokerage.toml"
+def desk(folder: Path, services: Services, profile: str, accounts: int, *options: str) -> Iterator[Desk]:
+    """At the end, a rebuild of all tables from the first event must find nothing either."""
+    config, data = folder / "configs/brokerage.toml", folder / "data"
     config.parent.mkdir()
-    config.write_text((ROOT / "configs/brokerage.toml").read_text() + more)
-    file: list[object] = [config, "--data", folder / "data", "--profile", profile]
-    with serve(config, folder / "data", roles, "--profile", profile) as server:
-        opened = Desk(server, services, file, accounts)
+    config.write_text((ROOT / "configs/brokerage.toml").read_text())
+    with serve(config, data, None, "--profile", profile, *options) as server:
+        opened = Desk(server, services, [config, "--data", data, "--profile", profile], accounts)
         opened.trade(seconds=0)
         opened.settle()
         yield opened
-    output([FOLDLINE, "replay", *file, "--rebuild"])
+    output([FOLDLINE, "replay", *opened.file, "--rebuild"])
+    with serve(config, data, "query", "--profile", profile) as server:
+        opened.check_totals(server)
+        orders = 0
+        page: dict[str, Any] = {"next": ""}
+        while page["next"] is not None:
+            page = server.get("/tables/orders", limit=1000, **({"after": page["next"]} if page["next"] else {}))
+            orders += len(page["rows"])
+        expect("the number of orders", orders, sum(report["orders"] for report in opened.reports))
 
 
 @contextmanager

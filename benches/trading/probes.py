@@ -51,6 +51,7 @@ def opensearch_reader(url: str) -> Reader:
 def dynamodb_reader(url: str) -> Reader:
     def item(table: str, key: str) -> dict[str, Any]:
         headers = {"X-Amz-Target": "DynamoDB_20120810.GetItem", "Authorization": SIGNATURE}
+        headers["Content-Type"] = "application/x-amz-json-1.0"
         return dict(post(url, "/", {"TableName": table, "Key": {"foldline_key": {"S": key}}}, headers).get("Item", {}))
 
     table = item("brokerage.foldline_sink", "control")["tables"]["M"]["holdings"]["S"]

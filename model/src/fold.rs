@@ -112,6 +112,7 @@ impl Folder {
         self.others.clear();
         if let Some(native) = &rule.native {
             native.apply(state, &scope, &mut self.others)?;
+            self.others.retain(|(column, _)| rule.sets.iter().all(|set| set.0 != *column));
         }
         for (column, value) in &rule.sets {
             if let Some(number) = value.evaluate_small(&scope) {

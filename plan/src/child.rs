@@ -74,7 +74,7 @@ impl Child {
         names: &Namespace,
     ) -> Result<Vec<Expr>, Problem> {
         let (fields, given) = (&self.fields[..self.keys], given.map(Entry::entries).unwrap_or_default());
-        given.iter().for_each(|entry| drop(entry.check(find_column(entry.name, fields))));
+        given.iter().for_each(|entry| _ = entry.check(find_column(entry.name, fields)));
         let value = |field: &FieldRef| {
             let (name, target) = (field.name(), field.data_type());
             if let Some(entry) = given.iter().find(|entry| fold_case(entry.name) == *name) {

@@ -49,9 +49,6 @@ pub struct Settings {
     /// The share of the customers' orders that go to the matcher, and not to the outside venue
     #[arg(long, default_value_t = 0.0, value_parser = rate, value_name = "SHARE")]
     pub book_share: f64,
-    /// The share of the outside venue's orders that it fills or cancels at once. The others stay open
-    #[arg(long, default_value_t = 1.0, value_parser = rate, value_name = "SHARE")]
-    pub close_share: f64,
     /// The length of the memo in the members' orders
     #[arg(long, default_value_t = 0, value_name = "BYTES")]
     pub memo: u16,
@@ -98,7 +95,13 @@ fn fee(cents: i64) -> i64 {
 
 impl Market {
     /// Gives the status, which is one of `expected`, and for a command that was taken its version.
-    async fn ask(&self, client: &mut Client, path: &str, body: Option<&str>, expected: &[u16]) -> Result<(u16, i64), String> {
+    async fn ask(
+        &self,
+        client: &mut Client,
+        path: &str,
+        body: Option<&str>,
+        expected: &[u16],
+    ) -> Result<(u16, i64), String> {
         let began = Instant::now();
         loop {
             match client.send(&self.settings.host, path, body).await {
@@ -117,8 +120,16 @@ impl Market {
         }
     }
 
-    async fn command(&self, client: &mut Client, path: &str, key: &str, fields: &str, expected: &[u16]) -> Result<(u16, i64), String> {
-        let answer = self.ask(client, path, Some(&format!(r#"{{{fields},"idempotency_key":"{key}"}}"#)), expected).await?;
+    async fn command(
+        &self,
+        client: &mut Client,
+        path: &str,
+        key: &str,
+        fields: &str,
+        expected: &[u16],
+    ) -> Result<(u16, i64), String> {
+        let answer =
+            self.ask(client, path, Some(&format!(r#"{{{fields},"idempotency_key":"{key}"}}"#)), expected).await?;
         self.report.borrow_mut().commands += 1;
         Ok(answer)
     }
@@ -132,8 +143,9 @@ impl Market {
         self.command(client, &path("open"), "open", r#""risk_limit":50000000"#, &[201]).await?;
         self.command(client, &path("cash"), "cash", r#""amount":1000000000"#, &[200]).await?;
         for nth in 0..HELD {
-            let fields = format!(r#""instrument":"{}","qty":1000000,"cost":100000000"#, self.instrument(account, nth));
-            self.command(client, &path("shares"), &format!("shares{nth}"), &fields, &[200]).await?;
+            let instrument = self.instrument(account, nth);
+            let fields = format!(r#""instrument":"{instrument}","qty":1000000,"cost":100000000"#);
+            self.command(client, &path("shares"), &instrument, &fields, &[200]).await?;
         }
         Ok(())
     }
@@ -149,7 +161,7 @@ impl Market {
     }
 
     async fn trade(&self, client: &mut Client, number: u64, due: Instant) -> Result<(), String> {
-        let Settings { seed, accounts, read_share, member_share, book_share, close_share, memo, .. } = self.settings;
+        let Settings { seed, accounts, read_share, member_share, book_share, memo, .. } = self.settings;
         let (mut dice, key) = (Dice::new(seed, &number.to_string()), format!("s{seed}n{number}"));
         let (account, side, qty) = (dice.below(accounts), dice.pick(&["buy", "sell"]), 1 + dice.below(100) as i64);
         // Every buy crosses every sell, so a book holds only the excess of one side.
@@ -162,7 +174,10 @@ impl Market {
             report.read_ms.add(due.elapsed());
         }
         if dice.chance(member_share) {
-            let fields = format!(r#""order_id":"{key}","side":"{side}","cents":{cents},"qty":{qty},"memo":"{}""#, dice.text(memo.into()));
+            let fields = format!(
+                r#""order_id":"{key}","side":"{side}","cents":{cents},"qty":{qty},"memo":"{}""#,
+                dice.text(memo.into())
+            );
             self.command(client, &format!("/books/{instrument}.USD/orders"), &key, &fields, &[200]).await?;
             self.report.borrow_mut().member_orders += 1;
             self.report.borrow_mut().order_ms.add(due.elapsed());
@@ -173,10 +188,13 @@ impl Market {
             return Ok(());
         }
         let (is_reckless, is_in_book) = (side == "buy" && dice.chance(0.005), dice.chance(book_share));
-        let (path, venue) = (|rest| format!("/accounts/a{account}/{rest}"), if is_in_book { "book" } else { "outside" });
+        let (path, venue) =
+            (|rest| format!("/accounts/a{account}/{rest}"), if is_in_book { "book" } else { "outside" });
         let (asked, price) = (if is_reckless { 1_000_000 } else { qty }, decimal(cents.into(), 2));
-        let fields = format!(r#""venue":"{venue}","instrument":"{instrument}","side":"{side}","qty":{asked},"price":{price}"#);
-        let (_, version) = self.command(client, &path("orders"), &key, &fields, &[if is_reckless { 422 } else { 200 }]).await?;
+        let fields =
+            format!(r#""venue":"{venue}","instrument":"{instrument}","side":"{side}","qty":{asked},"price":{price}"#);
+        let (_, version) =
+            self.command(client, &path("orders"), &key, &fields, &[if is_reckless { 422 } else { 200 }]).await?;
         {
             let report = &mut *self.report.borrow_mut();
             *if is_reckless { &mut report.refused } else { &mut report.orders } += 1;
@@ -187,7 +205,7 @@ impl Market {
             let took = self.await_status(client, &order, due).await?;
             self.report.borrow_mut().customer_status_ms.add(took);
         }
-        if is_reckless || !dice.chance(if is_in_book { 0.1 } else { close_share }) {
+        if is_reckless || (is_in_book && dice.chance(0.9)) {
             return Ok(());
         }
         let filled = if is_in_book { 0 } else { dice.pick(&[qty, qty, qty, qty, qty, qty, qty, qty, qty / 2, 0]) };
@@ -200,7 +218,14 @@ impl Market {
         }
         if filled < qty {
             let expected: &[u16] = if is_in_book { &[200, 422] } else { &[200] };
-            self.command(client, &path("cancellations"), &format!("{key}c"), &format!(r#""order_id":"{order}""#), expected).await?;
+            self.command(
+                client,
+                &path("cancellations"),
+                &format!("{key}c"),
+                &format!(r#""order_id":"{order}""#),
+                expected,
+            )
+            .await?;
         }
         Ok(())
     }

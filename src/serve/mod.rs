@@ -82,8 +82,8 @@ impl Service {
         let new: Vec<_> =
             own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
         let ready = status.ready && new.is_empty() && self.is_up();
-status.troubles.extend(new);
-Status { ready, ..status }
+        status.troubles.extend(new);
+        Status { ready, ..status }
     }
 
     fn front(&self) -> Result<&Front, Box<http::Problem>> {

@@ -22,9 +22,11 @@ fn a_profile_needs_only_its_own_variables() {
     let check = |profile, variables: &[(&str, &str)]| {
         Ran::of(project.command(&["check", "pipeline.toml", "--profile", profile]).envs(variables.iter().copied()))
     };
-    let (postgres, kafka, http) = (("POSTGRES", "postgres://127.0.0.1:1/x"), ("KAFKA", "127.0.0.1:1"), "http://127.0.0.1:1");
+    let (postgres, kafka, http) =
+        (("POSTGRES", "postgres://127.0.0.1:1/x"), ("KAFKA", "127.0.0.1:1"), "http://127.0.0.1:1");
     check("portfolio", &[postgres, kafka]).exits(0);
-    check("read-heavy", &[postgres, ("VALKEY", "redis://127.0.0.1:1"), ("OPENSEARCH", http), ("DYNAMODB", http)]).exits(0);
+    check("read-heavy", &[postgres, ("VALKEY", "redis://127.0.0.1:1"), ("OPENSEARCH", http), ("DYNAMODB", http)])
+        .exits(0);
     check("write-heavy", &[kafka]).exits(0);
     assert_has(&check("write-heavy", &[]).exits(1).error, &["KAFKA"]);
     assert_has(&check("write-hevy", &[]).exits(1).error, &["write-heavy"]);
@@ -38,7 +40,8 @@ fn orders_that_race_through_two_processes_never_overspend() {
     api.post("/accounts/a/open", json!({"risk_limit": 10_000})).is(201);
     api.post("/accounts/a/cash", json!({"amount": 1001})).is(200);
     let order = json!({"instrument": "ACME", "side": "buy", "qty": 1, "price": 100}).to_string();
-    let sent: Vec<_> = (0..60).map(|index| services[index % 2].1.begin("POST", "/accounts/a/orders", "", &order).unwrap()).collect();
+    let sent: Vec<_> =
+        (0..60).map(|index| services[index % 2].1.begin("POST", "/accounts/a/orders", "", &order).unwrap()).collect();
     let mut statuses: Vec<_> = sent.into_iter().map(|stream| Api::finish(stream).unwrap().status).collect();
     statuses.sort();
     assert_eq!(statuses, [&[200; 10][..], &[422; 50]].concat());
@@ -47,16 +50,21 @@ fn orders_that_race_through_two_processes_never_overspend() {
 
 #[test]
 fn generated_trading_agrees_through_a_kill_and_a_rebuild() {
-    let project = Project::new(&format!("{BROKERAGE}\n[sinks.lake]\ntype = 'parquet'\nurl = 'out'\ntables = ['books', 'portfolio', 'ledgers']"));
+    let project = Project::new(&format!(
+        "{BROKERAGE}\n[sinks.lake]\ntype = 'parquet'\nurl = 'out'\ntables = ['books', 'portfolio', 'ledgers']"
+    ));
     let trade = |api: &Api, options: &str| {
-        let words = format!("gen brokerage http://{} --rate 500 --seconds 1 --accounts 20 --instruments 3 {options}", api.0);
+        let words =
+            format!("gen brokerage http://{} --rate 500 --seconds 1 --accounts 20 --instruments 3 {options}", api.0);
         project.run(&words.split(' ').collect::<Vec<_>>()).exits(0).json()
     };
     let (running, api) = project.serve(&[]);
     let report = trade(&api, "--read-share 0.5");
     eventually("the fees", || {
         let cents = |row: &Value| row["row"]["balance"].as_f64().map(|balance| (balance * 100.0).round() as i64);
-        (cents(&serde_json::from_str(&api.get("/tables/ledgers/USD/fees").text).unwrap()) == report["fee_cents"].as_i64()).then_some(())
+        (cents(&serde_json::from_str(&api.get("/tables/ledgers/USD/fees").text).unwrap())
+            == report["fee_cents"].as_i64())
+        .then_some(())
     });
     trade(&api, "--seed 2 --member-share 0.3 --book-share 1");
     drop(running);
@@ -71,14 +79,18 @@ fn generated_trading_agrees_through_a_kill_and_a_rebuild() {
     let tables = || ["books", "portfolio", "ledgers"].map(|table| project.live_table(table));
     project.on_data("replay", &[]).exits(0);
     let live = tables();
-    assert!(project.on_data("replay", &["--rebuild", "--json"]).exits(0).json()["tables"]["books"] == 3 && tables() == live);
+    assert!(
+        project.on_data("replay", &["--rebuild", "--json"]).exits(0).json()["tables"]["books"] == 3 && tables() == live
+    );
 }
 
 #[test]
 fn the_live_demo_has_each_kind_of_finding() {
     let project = Project::empty();
     let running = project.spawn(&mut project.command(&["demo", "--live", "--dir", "demo", "--listen", "127.0.0.1:0"]));
-    let api = Api(eventually("its address", || Some(running.log().split_once("address=")?.1.split_whitespace().next()?.into())));
+    let api = Api(eventually("its address", || {
+        Some(running.log().split_once("address=")?.1.split_whitespace().next()?.into())
+    }));
     eventually("the findings", || {
         let status: Value = serde_json::from_str(&api.get("/status").text).ok()?;
         let has_break = status["breaks"].as_array()?.iter().any(|own| own["name"] == "custody" && own["count"] == 1);
@@ -95,5 +107,6 @@ fn completions_and_the_schema_are_printed() {
     for shell in ["bash", "zsh", "fish"] {
         assert_has(&project.run(&["completions", shell]).exits(0).out, &["rollback", "profile"]);
     }
-    assert!(project.run(&["schema"]).exits(0).json()["properties"]["sinks"].is_object());
+    let schema: Value = serde_json::from_str(&project.run(&["schema"]).exits(0).out).unwrap();
+    assert!(schema.to_string().contains("commit_interval"));
 }

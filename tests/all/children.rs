@@ -36,7 +36,8 @@ fn moved(sku: &str, qty: i64) -> String {
 fn rows_follow_the_order_of_their_parent_whatever_that_of_the_deliveries() {
     for_each_seed(30, |_, random| {
         let (mut records, mut model) = (Vec::new(), BTreeMap::new());
-        for (cart, version) in ["a", "b", "c"].into_iter().flat_map(|cart| (1..=40).map(move |version| (cart, version))) {
+        for (cart, version) in ["a", "b", "c"].into_iter().flat_map(|cart| (1..=40).map(move |version| (cart, version)))
+        {
             if random.random_bool(0.03) {
                 model.retain(|(own, _), _| *own != cart);
                 records.push(record(cart, version, "Emptied", "{}"));
@@ -50,14 +51,17 @@ fn rows_follow_the_order_of_their_parent_whatever_that_of_the_deliveries() {
         records.extend_from_within(..30);
         records.shuffle(random);
         let ticks: Vec<_> = records.chunks(25).map(Vec::from).collect();
-        let lines = model.iter().map(|((cart, sku), (version, qty, first))| format!("{cart}|{sku}|{version}|{qty}|{first}"));
+        let lines =
+            model.iter().map(|((cart, sku), (version, qty, first))| format!("{cart}|{sku}|{version}|{qty}|{first}"));
         assert_eq!(run(&plan(CARTS), &ticks, random).last("lines"), sorted(lines.collect()));
     });
 }
 
 #[test]
 fn an_event_that_a_child_refuses_changes_nothing() {
-    for (payload, why) in [(moved("x", -200), "require does not hold"), (r#"{"qty":1}"#.into(), "line.sku would be NULL")] {
+    for (payload, why) in
+        [(moved("x", -200), "require does not hold"), (r#"{"qty":1}"#.into(), "line.sku would be NULL")]
+    {
         let history = run_once(CARTS, &[record("a", 1, "Moved", &moved("x", 1)), record("a", 2, "Moved", &payload)]);
         assert_eq!((history.last("lines"), history.last("cart")), (vec!["a|x|1|1|1".into()], vec!["a|1|1".into()]));
         assert_has(&history.last("foldline_rejects")[0], &[why]);
@@ -69,10 +73,14 @@ fn rows_go_on_from_a_checkpoint() {
     let head = "name = 'carts'\ncheckpoints = 'checkpoints'\nsinks.lake = { type = 'parquet', url = 'out' }";
     let project = Project::new(&format!("{head}\nsources.log = {{ type = 'files', url = 'log' }}{CARTS}"));
     for (version, sku, qty) in [(1, "x", 2), (2, "y", 1), (3, "x", 3), (4, "y", -1)] {
-        let event = format!(r#"{{"aggregate_id":"a","version":{version},"event_type":"Moved","payload":{}}}"#, moved(sku, qty));
+        let event =
+            format!(r#"{{"aggregate_id":"a","version":{version},"event_type":"Moved","payload":{}}}"#, moved(sku, qty));
         assert_eq!(project.write(&format!("log/{version}.json"), event).replay(0).json()["new_deliveries"], 1);
     }
-    assert_eq!((project.live_table("lines"), project.live_table("demand")), (vec!["a|x|3|5|1".into()], vec!["x|5".into()]));
+    assert_eq!(
+        (project.live_table("lines"), project.live_table("demand")),
+        (vec!["a|x|3|5|1".into()], vec!["x|5".into()])
+    );
     project.write("pipeline.toml", project.read("pipeline.toml").replace("> -100", "> -5"));
     assert_has(&project.run(&["replay", "pipeline.toml"]).exits(1).error, &["aggregates.cart"]);
 }

@@ -61,7 +61,11 @@ fn a_fold_gets_each_event_once_and_in_order_beside_the_rules_in_sql() {
 #[test]
 fn an_error_a_panic_and_a_lost_digit_are_poison() {
     register();
-    for (event, why) in [(read(2, "none"), "there is no value"), (record("m", 2, "Broken", "{}"), "it is broken"), (read(2, "0.001"), "last")] {
+    for (event, why) in [
+        (read(2, "none"), "there is no value"),
+        (record("m", 2, "Broken", "{}"), "it is broken"),
+        (read(2, "0.001"), "last"),
+    ] {
         let history = run_once(METERS, &[read(1, "1"), event]);
         assert_eq!(history.last("meter"), ["m|1|1.00|[1]|1"]);
         assert_has(&history.last("foldline_rejects")[0], &[why]);
@@ -82,7 +86,8 @@ fn a_checkpoint_serves_only_the_version_that_made_it() {
     let project = Project::new(&format!("{head}\nsources.log = {{ type = 'files', url = 'log' }}{METERS}"));
     let replay = || foldline::replay(foldline::Plan::load(&project.path("pipeline.toml")).unwrap(), 2, &|_| {});
     for version in 1..=2 {
-        let event = format!(r#"{{"aggregate_id":"m","version":{version},"event_type":"Read","payload":{{"value":"7"}}}}"#);
+        let event =
+            format!(r#"{{"aggregate_id":"m","version":{version},"event_type":"Read","payload":{{"value":"7"}}}}"#);
         project.write(&format!("log/{version}.json"), event);
         replay().unwrap();
     }

@@ -51,7 +51,8 @@ fn ask(project: &Project, args: &[&str]) -> Ran {
 
 impl Wallets {
     fn new(pipeline: &str) -> Wallets {
-        let mut wallets = Wallets { project: Project::new(pipeline), versions: [].into(), balances: [].into(), files: 0 };
+        let mut wallets =
+            Wallets { project: Project::new(pipeline), versions: [].into(), balances: [].into(), files: 0 };
         wallets.set([("a", 1), ("b", 2)]);
         wallets
     }
@@ -60,13 +61,17 @@ impl Wallets {
         let mut lines = String::new();
         for (id, amount) in amounts.into_iter().map(|(id, amount)| (id.into(), amount)) {
             let version = self.versions.entry(id.clone()).and_modify(|version| *version += 1).or_insert(1);
-            lines += &format!("{}\n", json!({"aggregate_id": id, "version": version, "event_type": "Set", "payload": {"amount": amount}}));
+            lines += &format!(
+                "{}\n",
+                json!({"aggregate_id": id, "version": version, "event_type": "Set", "payload": {"amount": amount}})
+            );
             self.balances.insert(id, amount);
         }
         self.balances.retain(|_, balance| *balance != 0);
         self.files += 1;
         self.project.write("log/.next", lines);
-        std::fs::rename(self.project.path("log/.next"), self.project.path(&format!("log/{:04}.json", self.files))).unwrap();
+        std::fs::rename(self.project.path("log/.next"), self.project.path(&format!("log/{:04}.json", self.files)))
+            .unwrap();
     }
 
     fn replay(&self) -> Ran {
@@ -101,7 +106,10 @@ fn follows_changes_through_kills(store: &Store) {
         let mut running = wallets.start();
         for round in 0..30 {
             // Few values, so that a row often returns to one that it has had.
-            wallets.set((0..random.random_range(1..150)).map(|_| (format!("w{}", random.random_range(0..200)), random.random_range(0..3))));
+            wallets.set(
+                (0..random.random_range(1..150))
+                    .map(|_| (format!("w{}", random.random_range(0..200)), random.random_range(0..3))),
+            );
             std::thread::sleep(std::time::Duration::from_millis(random.random_range(0..40)));
             if round % 12 == 11 {
                 drop(running);
@@ -114,9 +122,13 @@ fn follows_changes_through_kills(store: &Store) {
 
 fn keeps_awkward_values_and_keys(store: &Store) {
     let fields = "note = 'text null', money = 'decimal(38,4) null', rate = 'double null', at = 'timestamp null', day = 'date null', is_on = 'boolean null', lines = 'struct(sku text null, price decimal(9,2) null)[] null'";
-    let set = ["note", "money", "rate", "at", "day", "is_on", "lines"].map(|name| format!("{name} = 'payload.{name}'")).join(", ");
+    let set = ["note", "money", "rate", "at", "day", "is_on", "lines"]
+        .map(|name| format!("{name} = 'payload.{name}'"))
+        .join(", ");
     let check = |table: &str, key: &str| {
-        format!("tables.{table}_back = {{ sink = 'store', table = '{table}' }}\nreconcile.{table} = {{ expected = 'SELECT * FROM {table}', actual = 'SELECT * FROM {table}_back', key = {key} }}\n")
+        format!(
+            "tables.{table}_back = {{ sink = 'store', table = '{table}' }}\nreconcile.{table} = {{ expected = 'SELECT * FROM {table}', actual = 'SELECT * FROM {table}_back', key = {key} }}\n"
+        )
     };
     let project = Project::new(&format!(
         "name = 'values'\nsources.log = {{ type = 'files', url = 'log' }}\nsinks.store = {}\n{}{}{}
@@ -138,7 +150,10 @@ fn keeps_awkward_values_and_keys(store: &Store) {
     let ids = ["a/b?c#d", "foldline:1", &long, "[null]"];
     for version in 1..=2 {
         let line = |(index, id): (usize, &&str)| {
-            format!(r#"{{"aggregate_id":"{id}","version":{version},"event_type":"Set","payload":{}}}"#, payloads[index * version % 4]) + "\n"
+            format!(
+                r#"{{"aggregate_id":"{id}","version":{version},"event_type":"Set","payload":{}}}"#,
+                payloads[index * version % 4]
+            ) + "\n"
         };
         project.write(&format!("log/{version}.json"), ids.iter().enumerate().map(line).collect::<String>());
         // A replay reads the store before it writes to it.
@@ -217,7 +232,10 @@ fn is_left_to_its_own_sink(store: &Store) {
 #[ignore = "needs scripts/services"]
 fn what_has_the_name_of_a_table_already_is_left_alone() {
     let [postgres, valkey, opensearch] = ["postgres", "valkey", "opensearch"].map(Store::shared);
-    postgres.sql(&format!("CREATE SCHEMA {0}; CREATE VIEW {0}.wallet AS SELECT 'x' AS aggregate_id, 5 AS balance", postgres.prefix));
+    postgres.sql(&format!(
+        "CREATE SCHEMA {0}; CREATE VIEW {0}.wallet AS SELECT 'x' AS aggregate_id, 5 AS balance",
+        postgres.prefix
+    ));
     valkey.alter("x", 5);
     opensearch.alter("x", 5);
     for store in [postgres, valkey, opensearch] {
@@ -248,13 +266,17 @@ fn a_dead_store_falls_behind_alone_and_catches_up() {
             assert!(status["ready"] == true && sink(&status, "store")["since"].is_i64());
             server.tell("start");
             wallets.reach(&store);
-            running.until("the recovery", |status| status["troubles"] == json!([]) && sink(status, "store")["since"].is_null());
+            running.until("the recovery", |status| {
+                status["troubles"] == json!([]) && sink(status, "store")["since"].is_null()
+            });
             server.tell("kill");
         }
         wallets.set([("c", 1)]);
         wallets.reach(&other);
         let stopped = running.stop(0);
-        assert!(!stopped.error.contains("foldline-dummy") && !wallets.replay().exits(1).error.contains("foldline-dummy"));
+        assert!(
+            !stopped.error.contains("foldline-dummy") && !wallets.replay().exits(1).error.contains("foldline-dummy")
+        );
     }
 }
 
@@ -262,7 +284,8 @@ fn a_dead_store_falls_behind_alone_and_catches_up() {
 #[ignore = "needs scripts/services"]
 fn a_store_of_low_priority_makes_way_for_a_slow_one() {
     let ((_server, slow), low) = (Server::start("valkey"), Store::shared("valkey"));
-    let mut wallets = Wallets::new(&pipeline(&slow, &format!("low = {}", low.sink("tables = ['wallet'], priority = 'low'"))));
+    let mut wallets =
+        Wallets::new(&pipeline(&slow, &format!("low = {}", low.sink("tables = ['wallet'], priority = 'low'"))));
     let mut running = wallets.start();
     wallets.reach(&slow);
     slow.redis::<()>(&["CLIENT", "PAUSE", "60000", "WRITE"]);
@@ -318,7 +341,10 @@ fn what_a_store_cannot_keep_is_a_mistake() {
     let check = |rest: &str| Project::new(&format!("{WALLETS}{rest}")).run(&["check", "pipeline.toml"]).exits(1).error;
     let sink = "[sinks]\nstore = { type = 'valkey', url = 'redis://127.0.0.1:1', tables = ['wallet', 'other'] }\n";
     assert_has(&check(&format!("{sink}[views]\nother = 'SELECT balance FROM wallet'")), &["`other` has no key"]);
-    assert_has(&check(&format!("{sink}[views]\nother = 'SELECT aggregate_id AS \"a b\" FROM wallet'")), &["cannot take the name"]);
+    assert_has(
+        &check(&format!("{sink}[views]\nother = 'SELECT aggregate_id AS \"a b\" FROM wallet'")),
+        &["cannot take the name"],
+    );
     let wrong = check(&sink.replace("redis://", "http://user:secret@"));
     assert!(wrong.contains("not the URL of a Valkey") && !wrong.contains("secret"), "{wrong}");
     assert_has(&check(&format!("{sink}[views]\nother = 'SELECT * FROM served'{READ_BACK}")), &["served"]);

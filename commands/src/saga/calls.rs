@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foldline_plan::saga::Provider;
 use foldline_stores::http::client;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use reqwest::{Client, Method, Url};
 
 use super::request::{HttpCall, Outcome};

@@ -74,7 +74,7 @@ impl<D: Documents> Driver for D {
 
     fn replace(&mut self, at: Place, rows: Pieces) -> Result<(), Fault> {
         let mut held = HashMap::<Box<str>, u128>::new();
-        self.scan(at, &mut |key, document| drop(held.insert(key.into(), xxh3_128(document.as_bytes()))))?;
+        self.scan(at, &mut |key, document| _ = held.insert(key.into(), xxh3_128(document.as_bytes())))?;
         let mut requests = Requests::new(self, at);
         encode(at.table, rows, |(key, document)| {
             let is_same = held.remove(&key[..]) == document.as_ref().map(|document| xxh3_128(document.as_bytes()));

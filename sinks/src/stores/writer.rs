@@ -14,6 +14,7 @@ use super::{Control, Driver, Fault, Pace, Place};
 /// How often it looks whether the store still has its tables.
 const CHECK: Duration = Duration::from_secs(2);
 const AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const ATTEMPTS: u32 = 3;
 const BEAT: Duration = Duration::from_millis(50);
 
 pub(super) struct Writer {
@@ -27,6 +28,8 @@ pub(super) struct Writer {
     held: Option<(u64, Vec<i64>)>,
     /// The store may have a part of it, so it is repeated as it is. Added to later ones, some changes would cancel.
     doubtful: Option<Batch>,
+    /// How often it has been sent, and how often anything has failed in a row.
+    attempts: u32,
     failures: u32,
 }
 
@@ -46,7 +49,17 @@ impl Tenure {
 impl Writer {
     pub fn new(shared: Arc<Shared>, generation: String, budget: Arc<Budget>) -> Writer {
         let space = Space::name(&generation, &shared.tables);
-        Writer { shared, budget, generation, space, identity: token(), held: None, doubtful: None, failures: 0 }
+        Writer {
+            shared,
+            budget,
+            generation,
+            space,
+            identity: token(),
+            held: None,
+            doubtful: None,
+            attempts: 0,
+            failures: 0,
+        }
     }
 
     fn ensure_open(&self) -> Result<(), Fault> {
@@ -193,7 +206,13 @@ impl Writer {
         let mut tenure = self.take_over()?;
         let stored = tenure.control.spaces.get(&self.space).and_then(|space| space.epoch);
         let known = [self.held.as_ref().map(|held| held.0), self.doubtful.as_ref().map(|batch| batch.epoch)];
-        if stored.is_none() || !known.contains(&stored) || !self.is_intact(&mut tenure, self.doubtful.is_none())? {
+        // The store answers, and yet does not take these changes. Later ones may have mended that.
+        let is_stuck = self.doubtful.is_some() && self.attempts >= ATTEMPTS;
+        if is_stuck
+            || stored.is_none()
+            || !known.contains(&stored)
+            || !self.is_intact(&mut tenure, self.doubtful.is_none())?
+        {
             (self.held, self.doubtful) = (None, None);
             tenure.swap(self.in_space(None))?;
         }
@@ -209,6 +228,7 @@ impl Writer {
         loop {
             self.ensure_open()?;
             if let Some(batch) = &self.doubtful {
+                self.attempts += 1;
                 let (growths, epoch) = (self.send(&mut tenure, batch, false)?, batch.epoch);
                 tenure.swap(self.in_space(Some(epoch)))?;
                 let rows = self.held.iter().flat_map(|held| &held.1).zip(growths).map(|(rows, growth)| rows + growth);
@@ -223,7 +243,7 @@ impl Writer {
                 }
             }
             self.note_written();
-            self.doubtful = self.next_batch();
+            (self.doubtful, self.attempts) = (self.next_batch(), 0);
         }
     }
 }

@@ -7,9 +7,9 @@ pub mod ledger;
 pub mod project;
 pub mod proxy;
 pub mod running;
-pub mod stores;
 pub mod sagas;
 pub mod service;
+pub mod stores;
 
 use foldline_model::{Datum, render};
 use rand::SeedableRng;

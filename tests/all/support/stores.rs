@@ -88,12 +88,15 @@ impl Store {
 
     pub fn dynamodb(&self, action: &str, body: Value) -> Value {
         let signature = "AWS4-HMAC-SHA256 Credential=foldline/20270101/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0";
-        let headers = format!("X-Amz-Target: DynamoDB_20120810.{action}\r\nContent-Type: application/x-amz-json-1.0\r\nAuthorization: {signature}\r\n");
+        let headers = format!(
+            "X-Amz-Target: DynamoDB_20120810.{action}\r\nContent-Type: application/x-amz-json-1.0\r\nAuthorization: {signature}\r\n"
+        );
         self.http("POST", "/", &headers, &body.to_string())
     }
 
     fn dynamodb_table(&self, table: &str) -> Value {
-        let control = json!({"TableName": format!("{}.foldline_sink", self.prefix), "Key": {"foldline_key": {"S": "control"}}});
+        let control =
+            json!({"TableName": format!("{}.foldline_sink", self.prefix), "Key": {"foldline_key": {"S": "control"}}});
         self.dynamodb("GetItem", control)["Item"]["tables"]["M"][table]["S"].clone()
     }
 
@@ -102,18 +105,28 @@ impl Store {
         let (prefix, parse) = (&self.prefix, |text: &str| serde_json::from_str(text).unwrap());
         let list = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter();
         match self.kind {
-            "postgres" => self.sql(&format!("SELECT row_to_json(t) FROM {prefix}.{table} t")).lines().map(parse).collect(),
-            "valkey" => self.redis::<Vec<String>>(&["HVALS", &format!("{prefix}:{table}")]).iter().map(|text| parse(text)).collect(),
+            "postgres" => {
+                self.sql(&format!("SELECT row_to_json(t) FROM {prefix}.{table} t")).lines().map(parse).collect()
+            }
+            "valkey" => self
+                .redis::<Vec<String>>(&["HVALS", &format!("{prefix}:{table}")])
+                .iter()
+                .map(|text| parse(text))
+                .collect(),
             "opensearch" => {
                 self.opensearch("POST", &format!("/{prefix}-{table}/_refresh"), "");
                 let found = self.opensearch("GET", &format!("/{prefix}-{table}/_search?size=10000"), "");
                 list(&found["hits"]["hits"]).map(|hit| hit["_source"].clone()).collect()
             }
             _ => {
-                let plain = |(name, value): (&String, &Value)| (name.clone(), value["N"].as_str().map_or(value["S"].clone(), parse));
+                let plain = |(name, value): (&String, &Value)| {
+                    (name.clone(), value["N"].as_str().map_or(value["S"].clone(), parse))
+                };
                 let Value::String(name) = self.dynamodb_table(table) else { return Vec::new() };
                 let found = self.dynamodb("Scan", json!({"TableName": name}));
-                list(&found["Items"]).map(|item| Value::Object(item.as_object().unwrap().iter().map(plain).collect())).collect()
+                list(&found["Items"])
+                    .map(|item| Value::Object(item.as_object().unwrap().iter().map(plain).collect()))
+                    .collect()
             }
         }
     }
@@ -126,9 +139,12 @@ impl Store {
 
     /// Sets the balance of a wallet at version 1 behind the sink's back.
     pub fn alter(&self, wallet: &str, balance: i64) {
-        let (prefix, row) = (&self.prefix, json!({"aggregate_id": wallet, "version": 1, "balance": balance}).to_string());
+        let (prefix, row) =
+            (&self.prefix, json!({"aggregate_id": wallet, "version": 1, "balance": balance}).to_string());
         match self.kind {
-            "postgres" => drop(self.sql(&format!("UPDATE {prefix}.wallet SET balance = {balance} WHERE aggregate_id = '{wallet}'"))),
+            "postgres" => drop(
+                self.sql(&format!("UPDATE {prefix}.wallet SET balance = {balance} WHERE aggregate_id = '{wallet}'")),
+            ),
             "valkey" => self.redis(&["HSET", &format!("{prefix}:wallet"), wallet, &row]),
             "opensearch" => drop(self.opensearch("PUT", &format!("/{prefix}-wallet/_doc/{wallet}"), &row)),
             _ => {
@@ -153,9 +169,13 @@ impl Store {
     pub fn generations(&self) -> usize {
         let prefix = &self.prefix;
         match self.kind {
-            "postgres" => self.sql(&format!("SELECT 1 FROM pg_namespace WHERE starts_with(nspname, '{prefix}_')")).lines().count(),
+            "postgres" => {
+                self.sql(&format!("SELECT 1 FROM pg_namespace WHERE starts_with(nspname, '{prefix}_')")).lines().count()
+            }
             "valkey" => self.redis::<Vec<String>>(&["KEYS", &format!("{prefix}*:wallet")]).len(),
-            "opensearch" => self.opensearch("GET", &format!("/foldline-{prefix}-wallet-*/_alias"), "").as_object().unwrap().len(),
+            "opensearch" => {
+                self.opensearch("GET", &format!("/foldline-{prefix}-wallet-*/_alias"), "").as_object().unwrap().len()
+            }
             _ => self.dynamodb("ListTables", json!({})).to_string().matches(&format!("{prefix}.wallet.")).count(),
         }
     }
