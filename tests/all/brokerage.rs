@@ -71,8 +71,8 @@ fn generated_trading_agrees_through_a_kill_and_a_rebuild() {
     let (running, api) = project.serve(&[]);
     eventually("the last settlement", || {
         let is_open = |saga: &Value| saga["status"] != "completed";
-        let open = project.on_data("sagas", &["--json"]).exits(0).out;
-        let is_done = open.trim().is_empty() && !api.all("/tables/settle_buy?limit=1000").iter().any(is_open);
+        let open = project.on_data("sagas", &["--json"]).exits(0).json();
+        let is_done = open["open"] == 0 && !api.all("/tables/settle_buy?limit=1000").iter().any(is_open);
         (is_done && api.all("/tables/foldline_breaks?limit=1000").is_empty()).then_some(())
     });
     running.stop(0);

@@ -319,10 +319,14 @@ impl Connector for FilesSource {
         if !(self.patience.is_endless() && unread.iter().any(is_fresh)) {
             return Ok(unread.into_iter().map(Mark::File).collect());
         }
+        // Files that come later are not waited for, since they may never stop coming.
+        let awaited: HashSet<_> = unread.iter().map(|file| file.path.clone()).collect();
+        let is_awaited = |file: &SourceFile| file.bytes > 0 && awaited.contains(&file.path);
         let mut seen = unread.into_iter().collect();
         loop {
             let (goes_on, marks) = (self.pause(true), self.whole(&mut seen)?);
-            if !(self.is_rebuild && goes_on) || marks.len() == seen.iter().filter(|file| file.bytes > 0).count() {
+            let whole = marks.iter().filter(|mark| matches!(mark, Mark::File(file) if is_awaited(file))).count();
+            if !(self.is_rebuild && goes_on) || whole == seen.iter().filter(|file| is_awaited(file)).count() {
                 return Ok(marks);
             }
             tracing::info!(source = self.name, "the rebuild waits for files that are being written");
