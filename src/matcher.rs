@@ -117,8 +117,9 @@ impl Decider for Submit {
     type Event = Event;
 
     fn decide(book: Book, new: Submit, envelope: Envelope) -> Result<Vec<Event>, String> {
-        if new.cents <= 0 || new.qty <= 0 {
-            return Err("cents and qty are above 0".into());
+        // So every match is an amount that an account can post.
+        if !(1..=100_000_000).contains(&new.cents) || !(1..=1_000_000).contains(&new.qty) {
+            return Err("qty and price are above 0, and at most a million".into());
         }
         if book.find(&new.order_id).is_some() {
             return Err("the book has an order with this id".into());

@@ -6,6 +6,7 @@ use chrono::Utc;
 
 use crate::exact::{Exact, parse_any, power_of_ten};
 use crate::json::Shape;
+use crate::notation::Notation;
 use crate::render::{self, SECONDS_A_DAY, excerpt, units_a_second};
 use crate::types::{self, fold_case, is_binary, is_text, item_type};
 use crate::{Arena, Datum};
@@ -40,6 +41,8 @@ pub enum Convert {
     ParseTime {
         units_a_second: i64,
     },
+    /// One of those for numbers and times, which also takes other spellings.
+    Written(Box<(Convert, Notation)>),
     ParseJson(Box<Shape>),
     List(Box<Convert>),
     /// For each field of the result, the field that it comes from, if there is one.
@@ -157,6 +160,32 @@ impl Convert {
         })
     }
 
+    /// Has it read numbers and times as a source writes them.
+    pub fn follow(&mut self, notation: Notation) {
+        match self {
+            Convert::ParseExact(_) | Convert::ParseFloat | Convert::ParseDate | Convert::ParseTime { .. } => {
+                *self = Convert::Written(Box::new((self.clone(), notation)))
+            }
+            Convert::ParseJson(shape) => shape.follow(notation.in_json()),
+            Convert::List(each) => each.follow(notation),
+            Convert::Struct(fields) => fields.iter_mut().flatten().for_each(|field| field.1.follow(notation)),
+            // What is parsed is checked too.
+            Convert::Then(steps) if steps[0] == Convert::CheckUtf8 => {
+                steps[1].follow(notation);
+                if matches!(steps[1], Convert::Written(_)) {
+                    *self = steps[1].clone();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// What it does with the plain spelling.
+    #[inline(always)]
+    pub(crate) fn plain(&self) -> &Convert {
+        if let Convert::Written(written) = self { &written.0 } else { self }
+    }
+
     #[inline]
     pub fn apply<'a>(&self, datum: Datum<'a>, arena: &'a Arena) -> Datum<'a> {
         match (self, datum) {
@@ -165,6 +194,7 @@ impl Convert {
             (Convert::ParseExact(to), Datum::Text(text)) => to.parse(text, arena),
             (Convert::Rescale { scale, to }, Datum::Int(value)) => to.rescale(value.into(), (*scale).into(), arena),
             (_, Datum::Text(text)) if let Some(value) = self.parse_usual(text) => Datum::Int(value),
+            (Convert::Written(written), Datum::Text(text)) => written.1.read(&written.0, text, arena),
             _ => self.apply_slowly(datum, arena),
         }
     }
@@ -172,7 +202,7 @@ impl Convert {
     /// Reads the commonest spellings of numbers and times, without a datum in between.
     #[inline(always)]
     pub(crate) fn parse_usual(&self, text: &[u8]) -> Option<i64> {
-        match self {
+        match self.plain() {
             Convert::ParseExact(to) if (1..=18).contains(&text.len()) => to.rescale_small(
                 text.iter().try_fold(0, |number, digit| {
                     digit.is_ascii_digit().then(|| number * 10 + i64::from(digit - b'0'))

@@ -93,10 +93,20 @@ pub(crate) fn digest(plan: &Plan, listings: &[Vec<SourceFile>]) -> String {
         (
             &own.table.name,
             match &own.origin {
-                Origin::Files(files) => {
-                    (files.format.map(|format| format as u8), files.delimiter, files.column_names.is_some(), listing)
-                }
-                _ => (None, Default::default(), false, listing),
+                Origin::Files(files) => (
+                    format!(
+                        "{:?}",
+                        (
+                            files.format,
+                            files.delimiter,
+                            files.column_names.is_some(),
+                            files.encoding.map(|own| own.name()),
+                            files.notation
+                        )
+                    ),
+                    listing,
+                ),
+                _ => (String::new(), listing),
             },
         )
     });

@@ -238,7 +238,10 @@ impl<'a> Binder<'a> {
                     self.fields(&[], self.fields, |name| source.needs.columns.iter().any(|column| column == name))
                 );
             }
-            PayloadSource::Value => return Ok(Payload::Json(self.leaves.column(vec![self.fields.len() - 1]))),
+            PayloadSource::Value => {
+                let column = find(self.fields, crate::kafka::DECODED).map_or(self.fields.len() - 1, |found| found.0);
+                return Ok(Payload::Json(self.leaves.column(vec![column])));
+            }
             PayloadSource::Column => (Some(&default), None),
             PayloadSource::Formula(formula) => {
                 (formula.paths.first().filter(|_| formula.formula.is_name()), Some(formula))
@@ -310,7 +313,8 @@ impl Source {
                 };
                 let value = typed
                     .and_then(|(value, from)| crate::sql::assign(value, &from, column.field.data_type()))
-                    .map_err(about(name))?;
+                    .map_err(about(name))?
+                    .following(self.notation);
                 columns.push(match index {
                     envelope::SCHEMA_VERSION if !self.needs_schema_version => {
                         Expr::binary(foldline_model::expr::Binary::Coalesce, value, Expr::literal(Datum::Int(1)))
@@ -322,7 +326,7 @@ impl Source {
                 let (value, from) = binder.formula(filter)?;
                 crate::sql::assign(value, &from, &DataType::Boolean)
             });
-            let filter = filter.transpose().map_err(about("filter"))?;
+            let filter = filter.transpose().map_err(about("filter"))?.map(|filter| filter.following(self.notation));
             let payload = binder.payload(self).map_err(about("payload"))?;
             Ok(Binding { leaves: binder.leaves, filter, envelope: columns, payload, id_hashes: None })
         })

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use encoding_rs::Encoding;
+use foldline_model::notation::Notation;
 use globset::{GlobBuilder, GlobMatcher};
 
 use crate::declare::duration;
@@ -112,6 +114,7 @@ pub enum Format {
     Parquet,
     Json,
     Csv,
+    Avro,
 }
 
 /// The files of a source or of a reference table.
@@ -123,6 +126,9 @@ pub struct Files {
     /// `None` leaves it to each file's extension.
     pub format: Option<Format>,
     pub delimiter: Option<u8>,
+    /// Of text without a byte-order mark, unless that is UTF-8.
+    pub encoding: Option<&'static Encoding>,
+    pub notation: Notation,
     /// The names of the columns of CSV files that have no header.
     pub column_names: Option<Vec<String>>,
     /// How often a running pipeline looks for new files.
@@ -130,7 +136,8 @@ pub struct Files {
 }
 
 impl Files {
-    pub(crate) const KEYS: [&str; 6] = ["url", "format", "delimiter", "header", "columns", "poll_interval"];
+    pub(crate) const KEYS: [&str; 8] =
+        ["url", "format", "encoding", "decimal", "delimiter", "header", "columns", "poll_interval"];
 
     /// Where its paths start, and the pattern that they must match. A path that exists is no pattern.
     pub fn root(&self) -> (&Location, Option<&GlobMatcher>) {
@@ -153,9 +160,10 @@ impl Files {
             entry.parse(|url| Ok((Location::parse(url, entry.folder())?, glob(url, entry.folder()))))
         });
         let (location, glob) = place.unwrap_or((Location::Local(PathBuf::from("\0")), None));
-        let formats = [("parquet", Format::Parquet), ("json", Format::Json), ("csv", Format::Csv)];
+        let formats =
+            [("parquet", Format::Parquet), ("json", Format::Json), ("csv", Format::Csv), ("avro", Format::Avro)];
         let format = section.get("format").and_then(|entry| entry.choice(&formats));
-        for entry in ["delimiter", "header"].into_iter().filter_map(|key| section.get(key)) {
+        for entry in ["delimiter", "header", "decimal"].into_iter().filter_map(|key| section.get(key)) {
             if format.is_some_and(|format| format != Format::Csv) {
                 entry.fail(format!("`{}` applies only to CSV", entry.name), "remove it, or set format = \"csv\"");
             }
@@ -169,7 +177,14 @@ impl Files {
         });
         let column_names = (section.get("header").and_then(Entry::boolean) == Some(false)).then(column_names);
         let poll_interval = section.get("poll_interval").and_then(|entry| entry.parse(duration));
+        let encoding = section.get("encoding").and_then(|entry| {
+            let unknown =
+                || Problem::new("this is no known encoding", "write it as in \"windows-1252\" or \"shift_jis\"");
+            entry.parse(|label| Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(unknown))
+        });
         Files {
+            encoding: encoding.filter(|encoding| *encoding != encoding_rs::UTF_8),
+            notation: notation(section),
             location,
             glob,
             format,
@@ -177,6 +192,17 @@ impl Files {
             column_names,
             poll_interval: poll_interval.unwrap_or(Duration::from_secs(1)),
         }
+    }
+}
+
+/// Beside `decimal`, which only files have.
+pub(crate) const NOTATION_KEYS: [&str; 2] = ["dates", "epoch"];
+
+pub(crate) fn notation(section: &Section) -> Notation {
+    Notation {
+        decimal_mark: section.get("decimal").and_then(|entry| entry.choice(&[(",", ','), (".", '.')])),
+        is_day_first: section.get("dates").and_then(|entry| entry.choice(&[("dmy", true), ("mdy", false)])),
+        epoch_places: section.get("epoch").and_then(|entry| entry.choice(&[("s", 0), ("ms", 3), ("us", 6), ("ns", 9)])),
     }
 }
 

@@ -104,7 +104,21 @@ impl Fingerprint {
             // A rejected record keeps only the columns that were read.
             let read = source.envelope.iter().filter(|column| column.used && column.formula.is_none());
             let read: Vec<_> = read.map(|column| column.field.name().as_str()).collect();
-            let keys = digest(entry, &["type", "filter", "envelope", "format", "delimiter", "columns"]);
+            let keys = digest(
+                entry,
+                &[
+                    "type",
+                    "filter",
+                    "envelope",
+                    "format",
+                    "delimiter",
+                    "columns",
+                    "encoding",
+                    "decimal",
+                    "dates",
+                    "epoch",
+                ],
+            );
             add("sources", entry, hash(&format!("{keys} {} {}", source.first_version, read.join(" "))));
         }
         let is_idle =

@@ -10,6 +10,7 @@ use crate::document::{Entry, Section};
 use crate::files::Location;
 use crate::log::Archiving;
 use crate::mistake::Problem;
+use crate::saga::Provider;
 
 /// Properties on which exactly-once delivery rests.
 const FIXED: [&str; 13] = [
@@ -101,12 +102,14 @@ pub struct Topics {
     pub archive_interval: Duration,
     /// Whether to go on when records have been deleted unread.
     pub accept_expired: bool,
+    /// Of the schemas of values in Avro.
+    pub registry: Option<Provider>,
     /// For a log: how many its topic is to have.
     pub partitions: Option<usize>,
 }
 
 impl Topics {
-    pub(crate) const KEYS: [&str; 4] = ["topics", "archive", "archive_interval", "accept_expired"];
+    pub(crate) const KEYS: [&str; 5] = ["topics", "registry", "archive", "archive_interval", "accept_expired"];
 
     pub(crate) fn read(section: &Section) -> Topics {
         let mut names = Vec::new();
@@ -118,7 +121,7 @@ impl Topics {
                 name => names.extend(name),
             }
         }
-        Topics::named(names, section)
+        Topics { registry: section.get("registry").map(Provider::read), ..Topics::named(names, section) }
     }
 
     pub(crate) fn named(names: Vec<String>, section: &Section) -> Topics {
@@ -129,10 +132,14 @@ impl Topics {
             archive,
             archive_interval,
             accept_expired: section.get("accept_expired").and_then(Entry::boolean).unwrap_or(false),
+            registry: None,
             partitions: None,
         }
     }
 }
+
+/// The column that has each value as JSON, where that is not how it was sent.
+pub const DECODED: &str = "@message:decoded";
 
 /// A part of a message other than its value.
 #[derive(Clone, Debug, PartialEq)]

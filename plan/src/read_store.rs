@@ -52,6 +52,9 @@ impl fmt::Debug for ReadStore {
     }
 }
 
+/// The sinks' own, and those of PostgreSQL's system columns.
+const RESERVED: [&str; 8] = ["foldline_key", "foldline_sink", "xmin", "xmax", "cmin", "cmax", "ctid", "tableoid"];
+
 /// Every store takes such a name as it is.
 fn is_word(name: &str) -> bool {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_');
@@ -120,9 +123,7 @@ pub(crate) fn check_table(entry: Entry, Table { name, fields, is_unique, .. }: &
         entry.fail(format!("`{name}` has no key that is known to tell its rows apart"), hint);
     }
     let names = [name].into_iter().chain(fields.iter().map(|field| field.name()));
-    for odd in names.filter(|own| {
-        !is_word(own) || own.len() > 63 || ["foldline_key", "foldline_epoch", "foldline_sink"].contains(&own.as_str())
-    }) {
+    for odd in names.filter(|own| !is_word(own) || own.len() > 63 || RESERVED.contains(&own.as_str())) {
         let hint = "use up to 63 small letters, digits and _, with a letter first; rename a column with AS";
         entry.fail(format!("a store cannot take the name {odd:?}, in `{name}`"), hint);
     }

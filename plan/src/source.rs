@@ -1,6 +1,7 @@
 //! A source: where its records are, and how they become envelopes.
 
 use arrow::datatypes::{DataType, FieldRef};
+use foldline_model::notation::Notation;
 use foldline_model::types::{self, BIGINT, TEXT, fold_case};
 use foldline_model::{Datum, Expr};
 
@@ -8,7 +9,7 @@ use crate::aggregate::{Aggregate, WRITTEN};
 use crate::binding::{Needs, Requirement};
 use crate::copies::Copies;
 use crate::document::{Entry, Section};
-use crate::files::{Files, Location};
+use crate::files::{Files, Location, NOTATION_KEYS, notation};
 use crate::kafka::{Attribute, Connection, Topics};
 use crate::log::{self, Database};
 use crate::mistake::Problem;
@@ -116,7 +117,7 @@ enum Kind {
 
 impl Medium {
     fn read<'d>(entry: Entry<'d>, kind: Kind, data: &std::path::Path) -> (Medium, Section<'d>) {
-        let common = ["type", "first_version", "versions", "filter", "envelope"];
+        let common = [&["type", "first_version", "versions", "filter", "envelope"][..], &NOTATION_KEYS].concat();
         if kind == Kind::Log {
             return log::read(entry, &common, data);
         }
@@ -144,6 +145,7 @@ pub struct Source {
     /// Whether its records have the form that commands write.
     pub is_log: bool,
     pub archive: Option<log::Archiving>,
+    pub notation: Notation,
     pub first_version: i64,
     /// Whether versions are given out in the order of arrival.
     pub by_arrival: bool,
@@ -213,6 +215,7 @@ impl Source {
             name: entry.name.into(),
             is_log: kind == Kind::Log,
             archive: log::Archiving::of(&medium, &section),
+            notation: if let Medium::Files(files) = &medium { files.notation } else { notation(&section) },
             first_version: first_version.unwrap_or(1),
             by_arrival,
             envelope,

@@ -11,7 +11,7 @@ use crate::aggregate::Aggregate;
 use crate::binding::{Binder, Leaves, Needs, Requirement, about};
 use crate::declare;
 use crate::document::{Entry, Section};
-use crate::files::Files;
+use crate::files::{Files, NOTATION_KEYS};
 use crate::log::Postgres;
 use crate::mistake::Problem;
 use crate::read_store::ReadStore;
@@ -96,7 +96,10 @@ impl Reference {
     pub(crate) fn read(entry: Entry, index: usize, catalog: &mut Catalog) -> Reference {
         let is_postgres =
             entry.get("type").and_then(|kind| kind.choice(&[("files", false), ("postgres", true)])) == Some(true);
-        let keys = if is_postgres { ["url", "schema", "table", "ca", "columns", "poll_interval"] } else { Files::KEYS };
+        let keys = match is_postgres {
+            true => vec!["url", "schema", "table", "ca", "columns", "poll_interval"],
+            false => [&Files::KEYS[..], &NOTATION_KEYS].concat(),
+        };
         let section = entry.section(&[&keys[..], &["type", "sink"]].concat());
         let declared = section.require("columns", "columns = { id = \"text\", amount = \"bigint\" }");
         let columns = declare::columns(declared.map(Entry::entries).unwrap_or_default());
@@ -164,7 +167,9 @@ impl Reference {
             let typed = binder.value(&Path::of(field.name()));
             typed.and_then(|(value, from)| sql::assign(value, &from, field.data_type())).map_err(about(field.name()))
         });
-        let columns = columns.collect::<Result<_, _>>()?;
+        let notation = if let Origin::Files(files) = &self.origin { files.notation } else { Default::default() };
+        let columns =
+            columns.map(|column| column.map(|column| column.following(notation))).collect::<Result<_, _>>()?;
         Ok((binder.leaves, columns))
     }
 }

@@ -1,5 +1,6 @@
 //! Source connectors. Each cuts its input into chunks, in source order, that any worker can decode.
 
+mod avro;
 mod cells;
 pub mod compacted;
 pub mod files;
@@ -159,7 +160,7 @@ fn expander(source: &Source) -> Result<compacted::Expand, SourceError> {
         Medium::Files(files) => files::expander(&source.name, files, &source.needs)?,
         Medium::Table(_) => Arc::new(Ok),
         Medium::Kafka(_) => {
-            let expander = Expander::new(&source.needs);
+            let expander = Expander::new(source, &Patience::default());
             Arc::new(move |records| expander.expand(records))
         }
     })
@@ -183,6 +184,8 @@ pub enum SourceError {
         "cannot tell the format of {0} from its name\n  hint: set `format`, or leave the file out with a url like folder/**/*.parquet"
     )]
     UnknownFormat(String),
+    #[error("cannot use the schema registry: {0}")]
+    Registry(String),
     #[error("{file} is truncated or unreadable: {cause}")]
     Unreadable { file: String, cause: String },
     #[error("{file} does not fit `{name}`: {problem}")]

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use reqwest::header::HeaderMap;
-use reqwest::{Client, redirect};
+use reqwest::{Client, RequestBuilder, StatusCode, Url, redirect};
+
+use crate::{block_on, without_secrets};
 
 /// It follows no redirect, and repeats nothing by itself.
 pub fn client(is_secure: bool, is_direct: bool, headers: HeaderMap) -> Result<Client, reqwest::Error> {
@@ -12,4 +15,26 @@ pub fn client(is_secure: bool, is_direct: bool, headers: HeaderMap) -> Result<Cl
     let builder = builder.pool_idle_timeout(Duration::from_secs(4)).user_agent("foldline").default_headers(headers);
     let builder = if is_direct { builder.no_proxy() } else { builder };
     if is_secure { builder } else { builder.tls_certs_only([]) }.build()
+}
+
+/// For a service that a pipeline file names. A proxy is not asked for one on this machine.
+pub fn client_for(url: &Url, headers: &[(String, String)]) -> Result<Client, String> {
+    let is_direct = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+    let headers = headers.iter().filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok()));
+    client(url.scheme() == "https", is_direct, headers.collect()).map_err(cause)
+}
+
+fn cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source()).last();
+    without_secrets(cause.map_or(String::new(), ToString::to_string))
+}
+
+/// Waits for the whole answer.
+pub fn exchange(request: RequestBuilder) -> Result<(StatusCode, Bytes), String> {
+    let exchange = async {
+        let response = request.timeout(Duration::from_secs(30)).send().await?;
+        Ok((response.status(), response.bytes().await?))
+    };
+    block_on(exchange).map_err(cause)
 }

@@ -163,6 +163,26 @@ fn keeps_awkward_values_and_keys(store: &Store) {
     }
 }
 
+#[test]
+#[ignore = "needs scripts/services"]
+fn keys_with_null_come_and_go_in_postgresql() {
+    let store = Store::shared("postgres");
+    let view = "[views]\nodd = 'SELECT aggregate_id, nullif(balance, 1) AS other FROM wallet GROUP BY 1, 2'";
+    let mut wallets = Wallets::new(&pipeline(&store, view).replace("['wallet']", "['odd', 'wallet']"));
+    let running = wallets.start();
+    let check = |wallets: &Wallets, expected: &str| {
+        wallets.reach(&store);
+        assert_eq!(store.sql(&format!("SELECT * FROM {}.odd ORDER BY 1", store.prefix)), expected);
+    };
+    check(&wallets, "a|\nb|2");
+    wallets.set([("a", 3), ("b", 1), ("c", 1)]);
+    check(&wallets, "a|3\nb|\nc|");
+    drop(running);
+    wallets.set([("b", 0)]);
+    wallets.replay().exits(0);
+    check(&wallets, "a|3\nc|");
+}
+
 fn switches_between_generations(store: &Store) {
     let mut wallets = Wallets::new(&pipeline(store, ""));
     let _running = wallets.start();
@@ -216,6 +236,15 @@ fn shows_a_row_that_was_altered_and_refills_a_lost_table(store: &Store) {
     store.lose_table();
     wallets.reach(store);
     running.until("agreement", |status| status["breaks"][0]["count"] == 0 && status["troubles"] == json!([]));
+    if store.kind == "valkey" {
+        store.redis::<()>(&["DEL", &format!("{}:foldline_sink", store.prefix)]);
+        store.alter("b", 99);
+        wallets.reach(store);
+    }
+    drop(running);
+    store.lose_table();
+    wallets.replay().exits(3);
+    assert_eq!(store.balances(), wallets.balances);
 }
 
 fn is_left_to_its_own_sink(store: &Store) {
@@ -321,7 +350,7 @@ fn a_batch_that_partly_fails_is_finished_once_its_row_has_changed() {
 fn a_table_in_postgresql_is_a_reference() {
     let store = Store::shared("postgres");
     let (schema, url) = (&store.prefix, &store.url);
-    store.sql(&format!(r#"CREATE SCHEMA {schema}; CREATE TABLE {schema}."The Bank" AS VALUES ('a', 1.0, 0), ('b', 2, 0); ALTER TABLE {schema}."The Bank" RENAME column1 TO id"#));
+    store.sql(&format!(r#"CREATE SCHEMA {schema}; CREATE TABLE {schema}."The Bank" AS VALUES ('a', 1.0, 0), ('b', 2, 0); ALTER TABLE {schema}."The Bank" RENAME column1 TO "Id""#));
     let rest = format!(
         "[tables]\nbank = {{ type = 'postgres', url = '{url}', schema = '{schema}', table = 'The Bank', poll_interval = '50ms', columns = {{ id = 'text', column2 = 'bigint' }} }}
         [reconcile]\nbank = {{ expected = 'SELECT id, column2 AS balance FROM bank', actual = 'SELECT aggregate_id AS id, balance FROM wallet', key = ['id'] }}"

@@ -23,6 +23,7 @@ pub use self::single::Scope;
 pub use self::unary::Unary;
 use crate::convert::Convert;
 use crate::exact::Exact;
+use crate::notation::Notation;
 use crate::{Arena, Cell, Datum};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,6 +112,17 @@ impl Expr {
             return expr;
         }
         Expr::literal(expr.evaluate(&Scope { columns: &[], state: &[], variables: &[], arena: &Arena::default() }))
+    }
+
+    /// The same, with numbers and times read from text as a source writes them.
+    pub fn following(mut self, notation: Notation) -> Expr {
+        let is_member = |arg: &Expr| matches!(&arg.op, Op::Unary(unary) if matches!(**unary, Unary::JsonMember(_)));
+        if let Op::Unary(unary) = &mut self.op
+            && let Unary::Convert(convert) | Unary::TryConvert(convert) = &mut **unary
+        {
+            convert.follow(if self.args.iter().any(is_member) { notation.in_json() } else { notation });
+        }
+        Expr { op: self.op, args: self.args.into_iter().map(|arg| arg.following(notation)).collect() }
     }
 
     pub fn leaf(op: Op) -> Expr {

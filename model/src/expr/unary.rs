@@ -25,6 +25,7 @@ pub enum Unary {
     Field(usize),
     /// The one member of a JSON object, as text.
     JsonMember(Members),
+    FromDynamoDb,
 }
 
 impl Unary {
@@ -100,6 +101,10 @@ impl Unary {
                 let mut value = [Datum::Null];
                 member.read(text, &mut value, arena).map_or_else(|malformed| arena.error(malformed), |()| value[0])
             }
+            (Unary::FromDynamoDb, Datum::Text(text)) => match crate::dynamodb::plain(text) {
+                Some(plain) => arena.text(plain),
+                None => arena.error(format_args!("{} is not an item in DynamoDB's JSON", crate::render::excerpt(text))),
+            },
             _ => Datum::Null,
         }
     }

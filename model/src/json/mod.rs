@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 pub use self::scan::Malformed;
 use self::scan::{Scanned, Scanner, Spelling};
 use crate::convert::Convert;
+use crate::notation::Notation;
 use crate::render::excerpt;
 use crate::types::{TEXT, fold_case};
 use crate::{Arena, Datum};
@@ -47,6 +48,14 @@ impl Shape {
             DataType::Struct(fields) => Shape::Struct(Members::of(fields)?),
             _ => Shape::Scalar(Convert::between(&TEXT, data_type)?),
         })
+    }
+
+    pub(crate) fn follow(&mut self, notation: Notation) {
+        match self {
+            Shape::Scalar(convert) => convert.follow(notation),
+            Shape::List(item) => item.follow(notation),
+            Shape::Struct(members) => members.shapes.iter_mut().for_each(|shape| shape.follow(notation)),
+        }
     }
 
     /// Reads a whole JSON text.
@@ -94,6 +103,12 @@ impl Members {
         Some(Members::new(fields.iter().map(|field| fold_case(field.name())).collect(), shapes))
     }
 
+    /// The same, with numbers and times as a source writes them.
+    pub fn following(mut self, notation: Notation) -> Members {
+        self.shapes.iter_mut().for_each(|shape| shape.follow(notation.in_json()));
+        self
+    }
+
     /// Members that are all read as text.
     pub fn as_text(names: &[String]) -> Members {
         Members::new(names.to_vec(), vec![Shape::Scalar(Convert::Same); names.len()])
@@ -134,7 +149,10 @@ impl Members {
                 (Shape::Scalar(Convert::Same), b'0'..=b'9' | b'{') => {
                     return scanner.skip().map(|text| *place = Datum::Text(text));
                 }
-                (Shape::Scalar(Convert::ParseExact(to)), b'0'..=b'9') if let Some(value) = scanner.small_number(to) => {
+                (Shape::Scalar(convert), b'0'..=b'9')
+                    if let Convert::ParseExact(to) = convert.plain()
+                        && let Some(value) = scanner.small_number(to) =>
+                {
                     *place = Datum::Int(value);
                     return Ok(());
                 }

@@ -61,7 +61,7 @@ impl AggregateDecoder {
                 .flat_map(Event::fold_exprs)
                 .any(|expr| expr.columns().contains(&EVENT_ID)),
             catch_all: aggregate.events.iter().position(|event| event.name.is_none()),
-            events: aggregate.events.iter().map(|event| EventDecoder::new(event, payload)).collect(),
+            events: aggregate.events.iter().map(|event| EventDecoder::new(event, payload, source.notation)).collect(),
         }
     }
 

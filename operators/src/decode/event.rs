@@ -4,6 +4,7 @@ use arrow::datatypes::{DataType, Field};
 use foldline_model::expr::{Frame, Unary};
 use foldline_model::json::Members;
 use foldline_model::limits::RECORD_BYTES;
+use foldline_model::notation::Notation;
 use foldline_model::{Datum, Expr};
 use foldline_plan::aggregate::{Event, WRITTEN};
 use foldline_plan::binding::Payload;
@@ -47,16 +48,17 @@ impl<'a> Decoded<'a> {
 }
 
 impl EventDecoder {
-    pub fn new(event: &Event, payload: &Payload) -> Self {
-        let members =
-            |count: usize| Members::of(&event.read[..count]).expect("every declarable type can be read from JSON");
+    pub fn new(event: &Event, payload: &Payload, notation: Notation) -> Self {
+        let members = |count: usize| {
+            Members::of(&event.read[..count]).expect("every declarable type can be read from JSON").following(notation)
+        };
         match payload {
             Payload::Json(_) => {
                 EventDecoder::Json { current: members(event.fields.len()), older: members(event.read.len()) }
             }
-            Payload::Fields(values) => {
-                EventDecoder::Fields(event.read.iter().map(|field| Payload::field(values, field)).collect())
-            }
+            Payload::Fields(values) => EventDecoder::Fields(
+                event.read.iter().map(|field| Payload::field(values, field).following(notation)).collect(),
+            ),
             Payload::Copies(values) => {
                 EventDecoder::Fields(event.read.iter().map(|field| Payload::copy(values, field)).collect())
             }

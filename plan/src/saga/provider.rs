@@ -46,7 +46,7 @@ fn address(text: &str) -> Result<Url, Problem> {
 }
 
 impl Provider {
-    pub(super) fn read(entry: Entry) -> Provider {
+    pub(crate) fn read(entry: Entry) -> Provider {
         Provider::of(&entry.section(&["url", "headers"]))
     }
 

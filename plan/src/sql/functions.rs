@@ -36,6 +36,7 @@ pub(super) fn scalars() -> Vec<Arc<ScalarUDF>> {
         ("floor", &[]),
         ("ceil", &["ceiling"]),
         ("divide", &[]),
+        ("from_dynamodb", &[]),
         ("signum", &["sign"]),
         ("list_sum", &["array_sum"]),
         ("array_append", &["list_append", "array_push_back", "list_push_back"]),
@@ -58,6 +59,7 @@ impl Native {
             "divide" => {
                 "write divide(a, b, 2, 'half_even'): two integers or decimals, the places to keep, and how to round"
             }
+            "from_dynamodb" => "it takes JSON text",
             "list_sum" => "it takes one list of numbers",
             "array_append" => "it takes a list and an item",
             "avg" | "signum" => "it takes a number; CAST text first",
@@ -80,7 +82,8 @@ impl Native {
                 DataType::Null => types::list_of((*value).clone()),
                 _ => types::list_of(types::widen(item, value).unwrap_or_else(|| item.clone())),
             }),
-            ("divide" | "array_append", _) => None,
+            ("from_dynamodb", [text]) if types::is_text(text) || text.is_null() => Some(types::TEXT),
+            ("divide" | "array_append" | "from_dynamodb", _) => None,
             (_, [DataType::Null, ..]) => Some(BIGINT),
             ("list_sum", [list]) => match types::item_type(list)? {
                 item if item.is_floating() => Some(DataType::Float64),

@@ -297,6 +297,7 @@ impl<'a> Lowering<'a> {
                 Expr::new(Op::Case, vec![self.compare(Comparison::Equal, value, other)?, null(), self.lower(value)?])
             }
             ("abs", [value]) => self.lower(value)?.unary(Unary::Abs(Exact::of(&result))),
+            ("from_dynamodb", [item]) => self.lower(item)?.unary(Unary::FromDynamoDb),
             ("list_sum", [list]) => self.lower(list)?.unary(Unary::ListSum(Exact::of(&result))),
             (name @ ("round" | "trunc" | "floor" | "ceil"), [value, places @ ..]) => {
                 let mode = match name {

@@ -14,9 +14,10 @@ use reqwest::{Client, Method, Url};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::http::{self, parse, until_admitted};
+use super::http::{parse, until_admitted};
 use super::keyed::{Change, Documents};
 use super::{Catalog, Control, Fault, Place};
+use foldline_stores::http;
 
 const KEY: &str = "foldline_key";
 const BUSY: [&str; 4] = ["Throttling", "ThroughputExceeded", "RequestLimitExceeded", "TransactionConflict"];
@@ -80,7 +81,7 @@ impl DynamoDb {
         let usual = || Url::parse(&format!("https://dynamodb.{region}.amazonaws.com")).map_err(failed);
         let url = url.cloned().map_or_else(usual, Ok)?;
         let (client, credentials) =
-            (http::client(&url, Default::default())?, aws_credentials(&region).map_err(failed)?);
+            (http::client_for(&url, &[]).map_err(failed)?, aws_credentials(&region).map_err(failed)?);
         Ok(DynamoDb { client, url, region, credentials, prefix: prefix.into() })
     }
 
@@ -97,7 +98,7 @@ impl DynamoDb {
                 .try_authorize(&mut signed, None)
                 .map_err(failed)?;
             let request = self.client.post(self.url.clone()).headers(signed.headers().clone()).body(body.clone());
-            let (status, answer) = http::exchange(request)?;
+            let (status, answer) = http::exchange(request).map_err(failed)?;
             if status.is_success() {
                 return parse(&answer).map(Some);
             }

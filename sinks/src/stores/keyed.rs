@@ -1,10 +1,10 @@
 //! What the stores share that keep a row as a JSON document under its key.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use foldline_plan::table::Table;
 use sha2::{Digest, Sha256};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
 
 use super::{Catalog, Driver, Fault, Pieces, Place};
 use crate::documents::Encoder;
@@ -73,14 +73,35 @@ impl<D: Documents> Driver for D {
     }
 
     fn replace(&mut self, at: Place, rows: Pieces) -> Result<(), Fault> {
-        let mut held = HashMap::<Box<str>, u128>::new();
-        self.scan(at, &mut |key, document| _ = held.insert(key.into(), xxh3_128(document.as_bytes())))?;
-        let mut requests = Requests::new(self, at);
+        let hash = |key: &str, document: &str| xxh3_128_with_seed(document.as_bytes(), xxh3_64(key.as_bytes()));
+        let mut held = Vec::new();
+        self.scan(at, &mut |key, document| held.push(hash(key, document)))?;
+        held.sort_unstable();
+        held.dedup();
+        let (mut requests, mut is_wanted) = (Requests::new(self, at), vec![false; held.len()]);
         encode(at.table, rows, |(key, document)| {
-            let is_same = held.remove(&key[..]) == document.as_ref().map(|document| xxh3_128(document.as_bytes()));
-            if is_same { Ok(()) } else { requests.add((key, document)) }
+            match held.binary_search(&hash(&key, document.as_deref().unwrap_or_default())) {
+                Ok(place) => {
+                    is_wanted[place] = true;
+                    Ok(())
+                }
+                Err(_) => requests.add((key, document)),
+            }
         })?;
-        held.into_keys().try_for_each(|key| requests.add((key.into(), None)))?;
+        requests.flush()?;
+        // Keeping every key would take five times the memory. What has been neither wanted nor replaced is found again.
+        let mut gone = Vec::new();
+        if is_wanted.contains(&false) {
+            let is_left = |key: &str, document: &str| {
+                held.binary_search(&hash(key, document)).is_ok_and(|place| !is_wanted[place])
+            };
+            requests
+                .store
+                .scan(at, &mut |key, document| gone.extend(is_left(key, document).then(|| key.to_string())))?;
+        }
+        gone.sort_unstable();
+        gone.dedup();
+        gone.into_iter().try_for_each(|key| requests.add((key, None)))?;
         requests.flush()
     }
 

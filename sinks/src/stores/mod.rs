@@ -17,6 +17,8 @@ mod writer;
 
 use std::sync::Arc;
 
+use arrow::datatypes::FieldRef;
+use foldline_model::types::fold_case;
 use foldline_plan::log::Postgres;
 use foldline_plan::read_store::{ReadStore, Server};
 use foldline_plan::table::Table;
@@ -55,6 +57,9 @@ impl From<LogError> for Fault {
     fn from(error: LogError) -> Fault {
         match error {
             LogError::Unstorable { cause, .. } => Fault::Refused(cause),
+            LogError::Failed { cause, .. } if cause.starts_with("permission denied") => Fault::Failed(format!(
+                "{cause}\n  hint: its role needs CREATE and TEMPORARY on the database, and must own the sink's schema"
+            )),
             LogError::Failed { cause, .. } => Fault::Failed(cause),
             other => Fault::Failed(other.to_string()),
         }
@@ -115,14 +120,19 @@ fn connect(ReadStore { server, prefix, .. }: &ReadStore) -> Result<Box<dyn Drive
     })
 }
 
-/// Hands over the rows that a store serves of a table, as JSON objects. There are none before its first cut-over.
+/// Hands over the rows that a store serves of a table, as JSON objects. One that is not there has none.
 pub fn read_back(store: &ReadStore, table: &Table, each: &mut dyn FnMut(&str)) -> Result<(), SinkError> {
     let mut read = || {
         let mut driver = connect(store)?;
         let Some(control) = driver.control()?.map(Control::parse).transpose()? else { return Ok(()) };
         match control.served().filter(|(_, space)| space.tables.contains(&table.name)) {
-            Some((space, _)) => driver.read(Place { control: &control, space, table }, each),
-            None => Ok(()),
+            Some((space, _))
+                if let at = (Place { control: &control, space, table })
+                    && driver.is_intact(at, None)? =>
+            {
+                driver.read(at, each)
+            }
+            _ => Ok(()),
         }
     };
     read().map_err(|fault| fault.at(store))
@@ -131,5 +141,11 @@ pub fn read_back(store: &ReadStore, table: &Table, each: &mut dyn FnMut(&str)) -
 /// Hands over one snapshot of the columns that `table` has, as JSON objects.
 pub fn read_postgres(place: &Postgres, table: &Table, each: &mut dyn FnMut(&str)) -> Result<(), LogError> {
     let name: Vec<_> = place.schema.iter().chain([&place.table]).map(|part| postgres::quoted(part)).collect();
-    Connection::open_to_read(place)?.read_table(&name.join("."), &postgres::columns(table), each)
+    let (connection, name) = (Connection::open_to_read(place)?, name.join("."));
+    let all = connection.wait(connection.client.prepare(&format!("SELECT * FROM {name}")))?;
+    let column = |field: &FieldRef| {
+        let mut own = all.columns().iter().map(|own| own.name()).filter(|own| fold_case(own) == *field.name());
+        postgres::quoted(own.next().filter(|_| own.next().is_none()).unwrap_or(field.name()))
+    };
+    connection.read_table(&name, &table.fields.iter().map(column).collect::<Vec<_>>().join(", "), each)
 }

@@ -6,15 +6,16 @@
 use arrow::datatypes::DataType;
 use foldline_model::{render, types};
 use foldline_plan::saga::Provider;
-use reqwest::header::{CONTENT_TYPE, HeaderValue};
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Method, StatusCode};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::http::{self, parse, until_admitted};
+use super::http::{parse, until_admitted};
 use super::keyed::{Change, Documents};
 use super::{Catalog, Control, Fault, Place};
+use foldline_stores::http;
 
 pub(super) struct OpenSearch {
     client: Client,
@@ -42,11 +43,7 @@ fn mapping(data_type: &DataType) -> Value {
 
 impl OpenSearch {
     pub fn connect(provider: &Provider, prefix: &str) -> Result<OpenSearch, Fault> {
-        let headers = provider
-            .headers
-            .iter()
-            .filter_map(|(name, value)| name.parse().ok().zip(HeaderValue::from_str(value).ok()));
-        let client = http::client(&provider.url, headers.collect())?;
+        let client = http::client_for(&provider.url, &provider.headers).map_err(Fault::Failed)?;
         Ok(OpenSearch { client, provider: provider.clone(), prefix: prefix.into(), seen: Default::default() })
     }
 
@@ -61,7 +58,7 @@ impl OpenSearch {
         let url = format!("{}/{path}", self.provider.url.as_str().trim_end_matches('/'));
         until_admitted(|| {
             let request = self.client.request(method.clone(), &url).header(CONTENT_TYPE, "application/json");
-            match http::exchange(request.body(body.clone()))? {
+            match http::exchange(request.body(body.clone())).map_err(Fault::Failed)? {
                 (status, answer) if status.is_success() => Ok(Some(Some(answer))),
                 (status, _) if Some(status) == spared => Ok(Some(None)),
                 (StatusCode::TOO_MANY_REQUESTS, _) => Ok(None),

@@ -1,5 +1,6 @@
 //! PostgreSQL: a schema for each generation, served through views. An epoch is one transaction with its cursor.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::pin::pin;
 
@@ -38,7 +39,7 @@ fn names(table: &Table, columns: impl IntoIterator<Item = usize>, each: impl Fn(
     columns.into_iter().map(|column| each(&quoted(table.fields[column].name()))).collect()
 }
 
-pub(super) fn columns(table: &Table) -> String {
+fn columns(table: &Table) -> String {
     names(table, 0..table.fields.len(), str::to_string).join(", ")
 }
 
@@ -47,16 +48,23 @@ fn key(table: &Table) -> String {
     if table.key.is_empty() { "(true)".into() } else { names(table, table.key.clone(), str::to_string).join(", ") }
 }
 
-/// That the rows `t` and `s` have the same key. Only the form without NULL can use an index.
-fn same_key(table: &Table, has_null: bool) -> String {
-    let same = |name: &str| format!("t.{name} {} s.{name}", if has_null { "IS NOT DISTINCT FROM" } else { "=" });
-    let mut terms = names(table, table.key.clone(), same);
-    for side in ["t", "s"].into_iter().filter(|_| has_null) {
-        let is_null = names(table, table.key.clone(), |name| format!("{side}.{name} IS NULL OR ")).concat();
-        terms.push(format!("({is_null}false)"));
-    }
-    terms.push("true".into());
-    terms.join(" AND ")
+/// That the rows `t` and `s` have the same key, which is NULL in just those columns. It can use the index.
+fn same_key(table: &Table, nulls: &[bool]) -> String {
+    let term = |(name, is_null): (String, &bool)| match is_null {
+        true => format!("t.{name} IS NULL AND s.{name} IS NULL AND "),
+        false => format!("t.{name} = s.{name} AND "),
+    };
+    names(table, table.key.clone(), str::to_string).into_iter().zip(nulls).map(term).collect::<String>() + "true"
+}
+
+/// The same for any key with a NULL. Arrays take two NULLs for equal, and can be hashed.
+fn same_key_with_null(table: &Table) -> String {
+    let each = |term: &dyn Fn(&str) -> String| names(table, table.key.clone(), term).concat();
+    format!(
+        "{}({}false)",
+        each(&|name| format!("ARRAY[t.{name}] = ARRAY[s.{name}] AND ")),
+        each(&|name| format!("s.{name} IS NULL OR "))
+    )
 }
 
 fn column_type(data_type: &DataType) -> String {
@@ -75,14 +83,15 @@ fn column_type(data_type: &DataType) -> String {
     .into()
 }
 
-/// PostgreSQL cannot store the character NUL, which becomes its symbol.
+/// PostgreSQL cannot store the character NUL, which becomes `␀0`. That symbol itself is doubled, so keys stay apart.
 fn push_text(text: &str, out: &mut String) {
-    if !text.bytes().any(|byte| byte < b' ' || byte == b'\\') {
+    if !text.bytes().any(|byte| byte < b' ' || byte == b'\\' || byte == "␀".as_bytes()[0]) {
         return out.push_str(text);
     }
     for letter in text.chars() {
         match letter {
-            '\0' => out.push('␀'),
+            '\0' => out.push_str("␀0"),
+            '␀' => out.push_str("␀␀"),
             '\\' | '\t' | '\n' | '\r' => out.extend(letter.escape_default()),
             _ => out.push(letter),
         }
@@ -99,7 +108,7 @@ fn push_row(table: &Table, row: &[u8], out: &mut String) {
             (_, data_type) => match render::text(datum, data_type) {
                 None => out.push_str("\\N"),
                 Some(json) if data_type.is_nested() => {
-                    let parts: Vec<_> = json.split(r"\\").map(|part| part.replace(r"\u0000", "␀")).collect();
+                    let parts: Vec<_> = json.split(r"\\").map(|part| part.replace(r"\u0000", "\0")).collect();
                     push_text(&parts.join(r"\\"), out);
                 }
                 Some(text) => push_text(&text, out),
@@ -167,14 +176,16 @@ impl Postgres {
         Ok(())
     }
 
-    /// Says whether a row came and whether one went. With `flags`, each line ends with the latter.
-    fn copy(&self, into: &str, table: &Table, pieces: Pieces, flags: bool) -> Result<[bool; 2], Fault> {
-        let (connection, mut lines, mut seen) = (&self.connection, String::new(), [false; 2]);
+    /// Of the keys that have gone, gives which columns are NULL. With `flags`, each line ends with whether its has.
+    fn copy(&self, into: &str, table: &Table, pieces: Pieces, flags: bool) -> Result<BTreeSet<Vec<bool>>, Fault> {
+        let (connection, mut lines, mut seen) = (&self.connection, String::new(), BTreeSet::new());
         let mut sink =
             pin!(connection.wait(connection.client.copy_in::<_, Bytes>(&format!("COPY {into} FROM STDIN")))?);
         for piece in pieces {
             for (row, is_gone) in outcomes(table, &*piece?) {
-                seen[usize::from(is_gone)] = true;
+                seen.extend(is_gone.then(|| {
+                    table.key.iter().map(|&column| Unpack::new(row).nth(column) == Some(Datum::Null)).collect()
+                }));
                 push_row(table, row, &mut lines);
                 lines.push_str(if !flags { "\n" } else { ["\tf\n", "\tt\n"][usize::from(is_gone)] });
                 if lines.len() >= COPY_BYTES {
@@ -294,12 +305,11 @@ impl Driver for Postgres {
         let Some(first) = changes.next() else { return Ok(()) };
         self.begin(at.control)?;
         let (own, given) = (self.table(at.space, &at.table.name), format!("pg_temp.{}", quoted(&at.table.name)));
-        let [came, went] = self.copy(&given, at.table, &mut std::iter::once(first).chain(changes), true)?;
-        let delete = |has_null| {
-            format!("DELETE FROM {own} t USING {given} s WHERE s.foldline_sink AND {};", same_key(at.table, has_null))
+        let gone = self.copy(&given, at.table, &mut std::iter::once(first).chain(changes), true)?;
+        let delete = |nulls: Vec<bool>| {
+            format!("DELETE FROM {own} t USING {given} s WHERE s.foldline_sink AND {};", same_key(at.table, &nulls))
         };
-        let deletes = [false, true].into_iter().filter(|_| went).map(delete);
-        self.run(&deletes.chain(came.then(|| self.upsert(at, "true"))).collect::<String>())
+        self.run(&gone.into_iter().map(delete).chain([self.upsert(at, "true")]).collect::<String>())
     }
 
     fn replace(&mut self, at: Place, rows: Pieces) -> Result<(), Fault> {
@@ -312,7 +322,7 @@ impl Driver for Postgres {
             return self.run(&self.index(at));
         }
         self.copy(&given, at.table, rows, true)?;
-        let [same, same_null] = [false, true].map(|has_null| same_key(at.table, has_null));
+        let [same, same_null] = [same_key(at.table, &vec![false; at.table.key.len()]), same_key_with_null(at.table)];
         let [old, new] = ["t", "s"]
             .map(|side| names(at.table, 0..at.table.fields.len(), |name| format!("{side}.{name}")).join(", "));
         self.run(&format!(

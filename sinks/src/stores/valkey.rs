@@ -83,7 +83,9 @@ impl Catalog for Valkey {
     fn open(&mut self, Place { control, table, .. }: Place) -> Result<(), Fault> {
         let name = self.served(&table.name);
         match control.served_tables().all(|served| served.1 != table.name) && self.ask(cmd("EXISTS").arg(&name))? {
-            true => Err(Fault::Taken(format!("the key `{name}` was not written by this sink, so it is left alone"))),
+            true => Err(Fault::Taken(format!(
+                "no control record says that `{name}` is this sink's, so it is left alone; if it is, delete it"
+            ))),
             false => Ok(()),
         }
     }

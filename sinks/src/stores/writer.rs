@@ -28,6 +28,8 @@ pub(super) struct Writer {
     held: Option<(u64, Vec<i64>)>,
     /// The store may have a part of it, so it is repeated as it is. Added to later ones, some changes would cancel.
     doubtful: Option<Batch>,
+    /// The control record of its last cut-over, which tells what is its own if the store loses that.
+    served: Option<Control>,
     /// How often it has been sent, and how often anything has failed in a row.
     attempts: u32,
     failures: u32,
@@ -57,6 +59,7 @@ impl Writer {
             identity: token(),
             held: None,
             doubtful: None,
+            served: None,
             attempts: 0,
             failures: 0,
         }
@@ -110,9 +113,11 @@ impl Writer {
                 std::thread::sleep(Duration::from_millis(2));
             }
         }
-        let writer = format!("{}{}", self.identity, token());
-        let control =
-            found.clone().unwrap_or_else(|| Control::new(pipeline, &store.sink)).next(|own| own.writer = writer);
+        let (writer, new) = (format!("{}{}", self.identity, token()), Control::new(pipeline, &store.sink));
+        let control = found
+            .clone()
+            .unwrap_or_else(|| self.served.clone().map_or(new.clone(), |old| Control { turn: new.turn, ..old }))
+            .next(|own| own.writer = writer);
         driver.swap(found.as_ref(), &control)?;
         Ok(Tenure { driver, control })
     }
@@ -158,7 +163,7 @@ impl Writer {
             control.previous = before.filter(|before| *before != self.space).or(control.previous.take());
         });
         tenure.driver.cut_over(&tenure.control, &next)?;
-        tenure.control = next;
+        tenure.control = self.served.insert(next).clone();
         self.held = Some((batch.epoch, rows));
         // After a failure it goes on without this, until the next start.
         self.tidy(tenure)

@@ -77,7 +77,7 @@ impl Compacted {
             store: manifests.store.clone(),
             needs: Needs { whole_record: is_whole || source.needs.whole_record, ..source.needs.clone() },
             copies: (!is_whole).then(|| source.copies.clone()),
-            message_form: crate::kafka::Expander::new(&source.needs).form(),
+            message_form: crate::kafka::Expander::new(source, patience).form(),
             expand: crate::expander(source)?,
         };
         let (order, indexes) = (source.copies.order.clone(), Indexes::default());

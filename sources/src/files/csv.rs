@@ -4,14 +4,9 @@ use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use foldline_model::records::Flaw;
 use foldline_plan::files::Files;
 
-use super::Input;
+use super::{Input, header};
 use crate::SourceError;
 use crate::cells::{Cells, Parser};
-
-pub(super) fn delimiter(files: &Files, name: &str) -> u8 {
-    let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
-    files.delimiter.unwrap_or(if name.rsplit('.').take(2).any(|extension| extension == "tsv") { b'\t' } else { b',' })
-}
 
 pub(super) struct Csv {
     delimiter: u8,
@@ -22,7 +17,7 @@ pub(super) struct Csv {
 }
 
 /// The cells of one record at a time.
-struct Line {
+pub(super) struct Line {
     reader: Reader,
     bytes: Vec<u8>,
     ends: Vec<usize>,
@@ -31,6 +26,11 @@ struct Line {
 impl Line {
     fn new(delimiter: u8) -> Line {
         Line { reader: ReaderBuilder::new().delimiter(delimiter).build(), bytes: Vec::new(), ends: Vec::new() }
+    }
+
+    pub fn cells(record: &[u8], delimiter: u8) -> Vec<String> {
+        let mut line = Line::new(delimiter);
+        (0..line.read(record)).map(|index| String::from_utf8_lossy(line.cell(index)).into_owned()).collect()
     }
 
     /// Returns the number of cells.
@@ -54,17 +54,9 @@ impl Line {
 }
 
 impl Csv {
-    /// `take_header` is called only if the file has one.
-    pub fn new<'a>(
-        input: &Input,
-        files: &Files,
-        delimiter: u8,
-        take_header: impl FnOnce() -> &'a [u8],
-    ) -> Result<Csv, SourceError> {
-        let all = files.column_names.clone().unwrap_or_else(|| {
-            let mut line = Line::new(delimiter);
-            (0..line.read(take_header())).map(|index| String::from_utf8_lossy(line.cell(index)).into_owned()).collect()
-        });
+    pub fn new(input: &Input, files: &Files, header: &[u8]) -> Result<Csv, SourceError> {
+        let delimiter = header::delimiter(input, files, header);
+        let all = files.column_names.clone().unwrap_or_else(|| header::names(input, header, delimiter));
         let selected = input.select(&all)?;
         Ok(Csv {
             delimiter,

@@ -53,7 +53,7 @@ impl Input {
         let location = store.location(&file.path).to_string();
         let (format, compression) = listing::kind(&location);
         let format = files.format.or(format).ok_or(SourceError::UnknownFormat(location))?;
-        let form = if format == Format::Parquet { Form::Columns } else { Form::Text };
+        let form = if matches!(format, Format::Parquet | Format::Avro) { Form::Columns } else { Form::Text };
         let origin =
             Arc::new(Origin { source: source.into(), file: identify(store, &file).path, form, ..Origin::default() });
         let partitions = Partitions::of(&file.path, needs);
@@ -102,6 +102,11 @@ impl Input {
         SourceError::Unreadable { file: self.location(), cause: cause.to_string() }
     }
 
+    /// A request's own failure comes back as it was.
+    pub fn failed(&self, error: std::io::Error) -> SourceError {
+        error.downcast().unwrap_or_else(|error| self.unreadable(error))
+    }
+
     pub fn mismatch(&self, problem: Problem) -> SourceError {
         SourceError::Mismatch { name: self.origin.source.clone(), file: self.location(), problem: problem.into() }
     }
@@ -110,7 +115,7 @@ impl Input {
 /// What one request brings.
 pub(super) enum Fetched {
     RowGroup(Chunk),
-    /// The next bytes of a text file, and whether they are its last.
+    /// The next bytes of a file that is read from start to end, and whether they are its last.
     Text(Arc<Input>, Bytes, bool),
     /// Follows the last piece of a file.
     End(SourceFile),

@@ -26,6 +26,7 @@ pub(super) fn kind(path: &str) -> (Option<Format>, Compression) {
         Some("parquet" | "parq" | "pq") => Some(Format::Parquet),
         Some("json" | "jsonl" | "ndjson") => Some(Format::Json),
         Some("csv" | "tsv") => Some(Format::Csv),
+        Some("avro") => Some(Format::Avro),
         _ => None,
     };
     (format, compression)
@@ -33,7 +34,13 @@ pub(super) fn kind(path: &str) -> (Option<Format>, Compression) {
 
 /// What writers leave beside their data: markers, checksums, unfinished output and folder stand-ins.
 fn is_marker(file: &File, pattern: &str) -> bool {
-    is_hidden(&file.path, pattern) || file.path.ends_with(".crc") || (file.bytes == 0 && kind(&file.path).0.is_none())
+    // Kafka Connect names them as in `orders+0+0000000000.keys.json`.
+    let name = file.path.rsplit('/').next().and_then(|name| name.rsplit_once('+')).map_or("", |parts| parts.1);
+    let is_companion = [".keys.", ".headers."].iter().any(|kind| name.contains(kind) && !pattern.contains(kind));
+    is_companion
+        || is_hidden(&file.path, pattern)
+        || file.path.ends_with(".crc")
+        || (file.bytes == 0 && kind(&file.path).0.is_none())
 }
 
 /// A partition's folder is data even if its name starts with an underscore, and so is a name that `pattern` spells out.

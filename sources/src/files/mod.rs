@@ -4,9 +4,11 @@
 //! ahead of the decoding. A file is known by its path, so one that appears late is read whatever its
 //! name or time.
 
+mod avro;
 mod cover;
 mod csv;
 mod framing;
+mod header;
 mod input;
 mod listing;
 mod parquet;
@@ -24,6 +26,7 @@ use arrow::array::AsArray;
 use foldline_model::records::{Flaw, Form, Records};
 use foldline_plan::binding::Needs;
 use foldline_plan::files::Files;
+use foldline_plan::files::Format;
 use foldline_plan::source::{Medium, Source};
 use foldline_stores::position::{Mark, Position, SourceFile};
 use foldline_stores::{File, Patience, ReadAhead, Store};
@@ -69,7 +72,7 @@ pub fn is_damage(detail: &str) -> bool {
 /// What the texts of two files must share to be parsed alike.
 pub fn dialect(source: &Source, path: &str) -> String {
     let Medium::Files(files) = &source.medium else { return String::new() };
-    format!("{:?} {}", files.format.or(listing::kind(path).0), csv::delimiter(files, path))
+    format!("{:?} {}", files.format.or(listing::kind(path).0), header::usual_delimiter(files, path))
 }
 
 /// A flaw that the records have already is their damage.
@@ -266,7 +269,11 @@ impl FilesSource {
                 Fetched::RowGroup(chunk) => take(Piece::Chunk(chunk)),
                 Fetched::Text(input, bytes, is_last) => {
                     let rest = text::Pieces { bytes, is_last, later: &mut pieces };
-                    text::read(&input, &self.files, rest, &mut survey, &mut |chunk| take(Piece::Chunk(chunk)))?
+                    let take = &mut |chunk| take(Piece::Chunk(chunk));
+                    match input.format {
+                        Format::Avro => avro::read(&input, rest, take)?,
+                        _ => text::read(&input, &self.files, rest, &mut survey, take)?,
+                    }
                 }
                 Fetched::End(file) => {
                     if inputs.last().is_some_and(|last| last.origin.file == file.path) {

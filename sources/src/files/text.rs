@@ -4,16 +4,18 @@ use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use arrow::array::{Array, BinaryArray, BinaryBuilder, RecordBatch};
+use arrow::array::{Array, AsArray, BinaryArray, BinaryBuilder, RecordBatch};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use bytes::{Buf, Bytes};
+use foldline_model::notation::{Notation, could_be_thousands};
 use foldline_model::records::{Flaw, Origin, Position, Positions, Records};
 use foldline_model::types;
 use foldline_plan::files::{Files, Format};
+use foldline_plan::mistake::Problem;
 
 use super::listing::Compression;
 use super::split::{Block, Framing, Span, Splitter};
-use super::{Fetched, Input, csv, framing};
+use super::{Fetched, Input, csv, framing, header};
 use crate::cells::json::Json;
 use crate::cells::survey::Survey;
 use crate::cells::{self, Cells, Parser};
@@ -57,9 +59,12 @@ impl Reader {
         let mut origin = Origin::clone(&input.origin);
         let parser: Box<dyn Parser> = match input.format {
             Format::Csv => {
-                let header =
-                    || Some(take_header()).inspect(|header| origin.header = header.to_vec()).unwrap_or_default();
-                Box::new(csv::Csv::new(input, files, csv::delimiter(files, &input.origin.file), header)?)
+                origin.header = files.column_names.is_none().then(take_header).unwrap_or_default().into();
+                Box::new(csv::Csv::new(input, files, &origin.header)?)
+            }
+            _ if files.notation.decimal_mark.is_some() => {
+                return Err(input
+                    .mismatch(Problem::new("`decimal` applies only to CSV", "give JSON files a source of their own")));
             }
             _ => Box::new(Json::new(&input.needs.columns)),
         };
@@ -100,6 +105,28 @@ impl Reader {
     }
 }
 
+fn has_decimal_comma(cell: &str) -> bool {
+    let is_number = |plain: String| foldline_model::exact::parse_any(plain.as_bytes()).is_some();
+    let is_last = cell.rfind(',') > cell.rfind('.') && cell.matches(',').count() == 1;
+    is_last
+        && Notation { decimal_mark: Some(','), ..Notation::default() }
+            .number(cell)
+            .ok()
+            .flatten()
+            .is_some_and(is_number)
+}
+
+/// The first cell of a CSV file that `is_sought`, with its line.
+fn find_cell(records: &Records, is_sought: impl Fn(&str) -> bool) -> Option<String> {
+    let cells = records.batch.columns()[..records.batch.num_columns() - 1]
+        .iter()
+        .filter_map(|column| column.as_binary_opt::<i32>());
+    cells.flat_map(|column| column.iter().enumerate()).find_map(|(row, cell)| {
+        let cell = std::str::from_utf8(cell?).ok().filter(|cell| is_sought(cell))?;
+        Some(format!("{cell:?} on line {}", records.position(row).number))
+    })
+}
+
 /// Reads one text file to its end, unless `take` breaks.
 pub(super) fn read(
     input: &Arc<Input>,
@@ -108,23 +135,29 @@ pub(super) fn read(
     survey: &mut Survey,
     take: &mut dyn FnMut(Chunk) -> ControlFlow<()>,
 ) -> Result<ControlFlow<()>, SourceError> {
-    let failed = |error: io::Error| error.downcast().unwrap_or_else(|error| input.unreadable(error));
-    let bytes: Box<dyn Read> = match input.compression {
-        Compression::None => Box::new(pieces),
-        Compression::Gzip => Box::new(flate2::read::MultiGzDecoder::new(pieces)),
-        Compression::Zstd => Box::new(zstd::Decoder::new(pieces).map_err(failed)?),
+    let failed = |error| input.failed(error);
+    // Firehose gives its files no extension.
+    let bytes: Box<dyn Read> = match (input.compression, &pieces.bytes[..]) {
+        (Compression::Gzip, _) | (_, [0x1f, 0x8b, ..]) => Box::new(flate2::read::MultiGzDecoder::new(pieces)),
+        (Compression::Zstd, _) => Box::new(zstd::Decoder::new(pieces).map_err(failed)?),
+        (Compression::None, _) => Box::new(pieces),
     };
-    let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    let mut decoding = encoding_rs_io::DecodeReaderBytesBuilder::new();
+    let mut text =
+        decoding.encoding(files.encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(bytes);
     let mut start = Vec::new();
     text.by_ref().take(framing::START_BYTES).read_to_end(&mut start).map_err(failed)?;
     let controls = start.iter().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()).count();
     if controls > 3 + start.len() / 20 {
-        return Err(input.unreadable("it is not text; a compressed file's name must end in .gz or .zst"));
+        return Err(input.unreadable("it is not text; only gzip and, in a file named .zst, zstd are decompressed"));
     }
-    let delimiter = csv::delimiter(files, &input.origin.file);
-    let framing = if input.format == Format::Csv { Framing::Csv { delimiter } } else { framing::of_json(&start) };
+    let framing = match input.format {
+        Format::Csv => Framing::Csv { delimiter: header::find(input, files, &mut start) },
+        _ => framing::of_json(&start),
+    };
     let mut splitter = Splitter::new(Read::chain(start.as_slice(), text), framing);
 
+    let mut has_commas = None;
     let (mut reader, mut unreported_bytes) = (None::<Arc<Reader>>, input.file.bytes);
     while let Some(Block { bytes, mut spans, ends_abruptly }) = splitter.next_block().map_err(failed)? {
         if spans.is_empty() {
@@ -144,11 +177,26 @@ pub(super) fn read(
             survey.observe(&place, &given, spans.iter().map(|span| &bytes[span.bytes.clone()]))?;
         }
 
+        if input.format == Format::Csv && files.notation.decimal_mark.is_none() && has_commas.is_none() {
+            let first = reader.batch(&bytes, &spans[..spans.len().min(1000)])?;
+            has_commas = Some(find_cell(&first, has_decimal_comma));
+        }
+        let comma = has_commas.clone().flatten();
+
         let share = unreported_bytes.min(bytes.len() as u64);
         unreported_bytes -= share;
         let batches = (0..spans.len()).step_by(BATCH_ROWS);
-        let batches =
-            batches.map(move |first| reader.batch(&bytes, &spans[first..spans.len().min(first + BATCH_ROWS)]));
+        let batches = batches.map(move |first| {
+            let records = reader.batch(&bytes, &spans[first..spans.len().min(first + BATCH_ROWS)])?;
+            let Some((comma, point)) = comma
+                .as_ref()
+                .and_then(|comma| Some((comma, find_cell(&records, |cell| could_be_thousands(cell, '.'))?)))
+            else {
+                return Ok(records);
+            };
+            let message = format!("it has {comma}, so {point} could have a point between thousands");
+            Err(reader.input.mismatch(Problem::new(message, "set decimal = \",\" or \".\"")))
+        });
         if take(Chunk::new(batches, share)).is_break() {
             return Ok(ControlFlow::Break(()));
         }

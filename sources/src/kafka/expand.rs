@@ -7,26 +7,31 @@ use arrow::datatypes::Schema;
 use foldline_model::json::member_names;
 use foldline_model::records::{Flaw, Form, Records};
 use foldline_model::types;
-use foldline_plan::binding::Needs;
-use foldline_plan::kafka::Attribute;
+use foldline_plan::kafka::{Attribute, DECODED};
+use foldline_plan::source::{Medium, Source};
+use foldline_stores::Patience;
 
+use super::registry::Registry;
 use crate::SourceError;
 use crate::cells::json::Json;
 use crate::cells::{self, Cells, Parser};
 
 pub(crate) struct Expander {
     members: Json,
+    registry: Option<Registry>,
     attributes: Vec<Attribute>,
     /// Whether a value that is no JSON object still has an envelope, and so is left to its rule.
     is_envelope_apart: bool,
 }
 
 impl Expander {
-    pub fn new(needs: &Needs) -> Expander {
+    pub fn new(Source { needs, medium, .. }: &Source, patience: &Patience) -> Expander {
+        let registry = if let Medium::Kafka(topics) = medium { topics.registry.as_ref() } else { None };
         let members: Vec<_> =
             needs.columns.iter().filter(|name| Attribute::of_column(name).is_none()).cloned().collect();
         Expander {
             members: Json::new(&members),
+            registry: registry.map(|place| Registry::new(place, patience)),
             attributes: needs.columns.iter().filter_map(|name| Attribute::of_column(name)).collect(),
             is_envelope_apart: needs.whole_record && needs.required.iter().all(|requirement| !requirement.vital),
         }
@@ -67,11 +72,18 @@ impl Expander {
     }
 
     pub fn expand(&self, records: Records) -> Result<Records, SourceError> {
-        let values = records.batch.column(3).as_binary::<i32>();
+        let sent = records.batch.column(3).as_binary::<i32>();
+        let (decoded, failures) = self.registry.as_ref().map(|registry| registry.to_json(sent)).transpose()?.unzip();
+        let values = decoded.as_ref().unwrap_or(sent);
         let bytes = values.value_offsets()[values.len()] - values.value_offsets()[0];
         let mut cells = Cells::new(&self.members, values.len(), bytes as usize);
         self.members.parse(&mut values.iter().map(|value| value.unwrap_or(b"null")), &mut cells);
         let (mut columns, mut flaws) = cells.finish();
+        let mut failures: std::collections::HashMap<_, _> = failures.into_iter().flatten().collect();
+        for (row, flaw) in flaws.iter_mut().filter(|(row, _)| values.value(*row as usize).starts_with(&[0])) {
+            let lacking = || "it is not JSON; for Avro in Confluent's wire format, give the source a `registry`".into();
+            *flaw = Flaw::Unreadable(failures.remove(&(*row as usize)).unwrap_or_else(lacking));
+        }
         if self.is_envelope_apart {
             let is_other = |value: &[u8]| member_names(value).is_none();
             flaws.retain(|(row, flaw)| matches!(flaw, Flaw::Tombstone) || !is_other(values.value(*row as usize)));
@@ -81,6 +93,10 @@ impl Expander {
         for attribute in &self.attributes {
             let column = columns.push_mut(Expander::attribute(&records, attribute));
             fields.push(types::field(attribute.column(), column.data_type().clone()));
+        }
+        if let Some(decoded) = decoded {
+            fields.push(types::field(DECODED, decoded.data_type().clone()));
+            columns.push(Arc::new(decoded));
         }
         fields.extend(records.batch.schema_ref().fields().iter().cloned());
         columns.extend_from_slice(records.batch.columns());

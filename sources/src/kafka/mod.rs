@@ -9,6 +9,7 @@ mod archive;
 mod batch;
 mod consume;
 mod expand;
+mod registry;
 mod watch;
 
 use std::ops::{ControlFlow, Range};
@@ -111,7 +112,7 @@ impl KafkaSource {
             (&source.needs, source.originals().map(|archive| Compacted::new(source, archive, false, &self.patience)));
         self.compacted = compacted.transpose()?;
         self.compacted.iter_mut().for_each(|compacted| compacted.from.clone_from(&from.bucket));
-        let expander = Expander::new(needs);
+        let expander = Expander::new(source, &self.patience);
         let form = expander.form();
         self.origins.iter_mut().for_each(|origin| Arc::make_mut(origin).form = form);
         let is_unread = self.at.values().all(|topic| topic.first == topic.next);
