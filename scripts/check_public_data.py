@@ -2,11 +2,13 @@
 
 FOLDER/road-fines holds the Road Traffic Fine Management Process log (M. de Leoni and F. Mannhardt,
 Eindhoven University of Technology) as CSV, with a pipeline for it. FOLDER/parquet holds files of the
-Apache Parquet project's parquet-testing.
+Apache Parquet project's parquet-testing. FOLDER/debezium holds change events from the tests of Apache
+Flink's Kafka connector, which are read by the manual's recipe.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -67,14 +69,28 @@ def check_parquet(file: Path, scratch: Path) -> None:
         expect(file.name, times, ([*SPARK_MICROSECONDS, None],))
 
 
+def check_debezium(folder: Path, scratch: Path) -> None:
+    recipes = (Path(__file__).parent.parent / "docs/recipes.md").read_text()
+    text = re.findall(r'name = "products".*?(?=```)', recipes, re.DOTALL)[0]
+    text = text.replace('name = "text"', 'name = "text", description = "text"')
+    text = text.replace("set = {", 'set = { description = "payload.description",')
+    text = re.sub('"s3://.*"', lambda _: json.dumps(str(folder / "changes.json")), text)
+    pipeline = scratch / "products.toml"
+    pipeline.write_text(text.replace('"out"', '"${OUT}"'))
+    _, database = replay(pipeline, 0, scratch / "products")
+    rows = database.sql("SELECT aggregate_id::BIGINT, name, description, round(weight, 3) FROM product").fetchall()
+    expect("products", sorted(rows), database.read_csv(str(folder / "expected_final_table.psv"), sep="|").fetchall())
+
+
 def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     files = sorted((folder / "parquet").glob("*.parquet"))
     with tempfile.TemporaryDirectory() as scratch:
         check_fines(folder / "road-fines", Path(scratch) / "fines")
+        check_debezium(folder / "debezium", Path(scratch))
         for file in files:
             check_parquet(file, Path(scratch))
-    print(f"The road fines and {len(files)} Parquet files give their stated answers.")
+    print(f"The road fines, Debezium's changes and {len(files)} Parquet files give their stated answers.")
 
 
 if __name__ == "__main__":
