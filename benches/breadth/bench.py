@@ -12,7 +12,7 @@ class Race:
     events: int
     ours: float
     theirs: float
-    target: float | None
+    target: float
 
     @property
     def ratio(self) -> float:
@@ -20,7 +20,7 @@ class Race:
 
     def __str__(self) -> str:
         times = f"Foldline {self.ours:7.3f} s, DuckDB {self.theirs:7.3f} s, ratio {self.ratio:5.2f}"
-        target = f" (target {self.target:g}{', missed' if self.ratio > self.target else ''})" if self.target else ""
+        target = f" (target {self.target:g}{', missed' if self.ratio > self.target else ''})"
         return f"{self.case:16}{self.events:>11,} events  {times}{target}"
 
 
@@ -40,7 +40,8 @@ class Reading:
 @dataclass(frozen=True)
 class Bench:
     folder: Path
-    keep: bool
+    # For servers, and deleted at the end.
+    scratch: Path
     quick: bool
     rounds: int
     figures: list[Race | Reading] = field(default_factory=list)

@@ -20,7 +20,7 @@ class Job:
     # DuckDB's query for each table that both write.
     tables: dict[str, str]
     # The largest share of DuckDB's time that Foldline should take.
-    target: float | None = 1.0
+    target: float = 1.0
     payload: str = "*"
     # Statements that DuckDB runs first.
     setup: str = ""
@@ -28,8 +28,11 @@ class Job:
 
 
 def once(columns: str, source: str = PARQUET) -> str:
-    """One delivery of each event. DuckDB is spared looking for gaps, forks and repeated ids."""
-    return f"(SELECT DISTINCT ON (aggregate_id, version) aggregate_id, version, {columns} FROM {source})"
+    """One delivery of each event. DuckDB is spared looking for gaps, forks and repeated ids.
+
+    DISTINCT ON is no faster, and is slower for wide rows. A window takes up to twice as long.
+    """
+    return f"(SELECT DISTINCT aggregate_id, version, {columns} FROM {source})"
 
 
 METERS = Archive(
@@ -279,10 +282,11 @@ RIDE_SETUP = f"""
     CREATE VIEW drivers AS FROM '$data/drivers.parquet'"""
 
 
-def rides(view: str, target: float, references: str = "", peer: str | None = None) -> Job:
-    """Only the view is written, as `result`."""
-    rules = f"{RIDE_RULES}{references}\n[views]\nresult = '''{view}'''\n"
-    return Job(RIDES, 4_000_000, rules, {"result": peer or view}, target, setup=RIDE_SETUP)
+def rides(views: str | dict[str, str], target: float, references: str = "") -> Job:
+    """Only the views are written. A single one is named `result`."""
+    tables = {"result": views} if isinstance(views, str) else views
+    declared = "".join(f"{name} = '''{view}'''\n" for name, view in tables.items())
+    return Job(RIDES, 4_000_000, f"{RIDE_RULES}{references}\n[views]\n{declared}", tables, target, setup=RIDE_SETUP)
 
 
 # Of every 10,000 parcels, the carrier's manifest lacks one and has another's weight wrong.
@@ -358,4 +362,11 @@ JOBS = {
 }
 
 # DuckDB has no reader for Avro without an extension. Its answer comes from the same events in Parquet.
-AVRO = replace(meters(replace(METERS, format="avro"), 500_000), target=None, small=20_000)
+AVRO = replace(meters(replace(METERS, format="avro"), 500_000), small=20_000)
+
+ROWS = meters(replace(METERS, name="single", length=1), 0)
+
+VIEWS = {
+    name: JOBS[case].tables["result"] for name, case in {"joined": "join", "top": "top-k", "sums": "groups"}.items()
+}
+CHANGE = replace(rides(VIEWS, 1.0, RIDE_REFERENCES), large=2_000_000)

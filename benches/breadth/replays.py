@@ -1,5 +1,6 @@
 """Times `foldline replay` beside DuckDB, and compares their rows."""
 
+import functools
 import json
 import shutil
 import sys
@@ -10,12 +11,14 @@ import duckdb
 from measure import FOLDLINE, Cost, alternate, run
 from replay import CORES
 
+from breadth import minio
 from breadth.bench import Bench, Race, Reading
 from breadth.jobs import AVRO, JOBS, METERS, Job
 
 SETTINGS = f"SET threads = {CORES}; SET preserve_insertion_order = false; SET enable_progress_bar = false"
 # Every replay of a small archive is short, so its median needs more of them.
 SMALL_ROUNDS = 3
+OUT = 'type = "parquet"\nurl = "out"'
 
 
 def clear(place: Path) -> None:
@@ -42,10 +45,13 @@ class Trial:
     def config(self) -> Path:
         return self.place / "pipeline.toml"
 
-    def write_pipeline(self, data: object, sink: str = 'type = "parquet"\nurl = "out"', top: str = "") -> None:
+    def write_pipeline(
+        self, data: object, name: str = "wide", top: str = "", source: str = "", sink: str = OUT
+    ) -> None:
+        """The last three are TOML for the top of the file, the source and the sink."""
         tables = [table for table in self.job.tables if not table.startswith("foldline_")]
-        source = f'type = "files"\nurl = "$data/events"\nenvelope.payload = "{self.job.payload}"'
-        text = f'name = "wide"\n{top}\n[sources.events]\n{source}\n{self.job.rules}'
+        files = f'type = "files"\nurl = "$data/events"\nenvelope.payload = "{self.job.payload}"'
+        text = f'name = "{name}"\n{top}\n[sources.events]\n{files}\n{source}\n{self.job.rules}'
         text += f"\n[sinks.out]\n{sink}\ntables = {json.dumps(tables)}\n"
         self.config.write_text(text.replace("$data", str(data)))
 
@@ -97,6 +103,23 @@ def race(case: str, bench: Bench) -> None:
         costs = alternate({"theirs": trial.peer, "ours": trial.foldline}, rounds(bench, size))
         trial.compare()
         bench.report(Race(case, size, events, costs["ours"].seconds, costs["theirs"].seconds, job.target))
+
+
+def s3(bench: Bench) -> None:
+    job = JOBS["parquet"]
+    with minio.private_minio(bench.scratch) as address:
+        for size, events in bench.sizes(job.small, job.large).items():
+            data, trial = job.archive.make(bench.data, events), Trial(job, bench.place("s3", size))
+            minio.upload(data / "events", address, f"{size}/events")
+            trial.write_pipeline(f"s3://foldline/{size}")
+            trial.write_peer(f"s3://foldline/{size}", minio.login(address))
+            peer = functools.partial(run, [*minio.DUCKDB, "-f", trial.place / "peer.sql"])
+            costs = alternate({"theirs": peer, "ours": trial.foldline}, rounds(bench, size))
+            trial.compare()
+            # The server is about to end, so what is kept reads the local copy.
+            trial.write_pipeline(data)
+            trial.write_peer(data)
+            bench.report(Race("s3", size, events, costs["ours"].seconds, costs["theirs"].seconds, job.target))
 
 
 def avro(bench: Bench) -> None:
