@@ -101,7 +101,7 @@ def wide() -> Job:
     columns = ", ".join(f"{fold[3]} AS @".replace("@", name) for name, fold in folds.items())
     query = f"SELECT aggregate_id, max(version) AS version, {columns} FROM {once('payload.*')} GROUP BY aggregate_id"
     archive = Archive("turbine", 10, "'Sampled'", f"{{{payload}}} AS payload")
-    return Job(archive, 600_000, rules, {"turbine": query}, payload="payload", small=10_000)
+    return Job(archive, 800_000, rules, {"turbine": query}, payload="payload", small=10_000)
 
 
 NESTED = Job(
@@ -115,7 +115,7 @@ NESTED = Job(
                 'boxes': list_transform(range(1 + draw(i, 20 + p, 3)), lambda b: {
                     'grams': draw(i, 30 + p * 4 + b, 9000), 'count': 1 + draw(i, 60 + p * 4 + b, 9)})})}"""),
     ),
-    600_000,
+    1_000_000,
     """
 [aggregates.shipment]
 from = ["events"]
@@ -163,7 +163,7 @@ TEXT = Job(
         as_json(f"""{{'author': ' Agent.' || draw(i, 0, 5000) || '@Example.com', 'body': array_to_string(list_transform(
             range(4 + draw(i, 1, 16)), lambda n: pick(i, 10 + n, {SENTENCES}) || draw(i, 40 + n, 1000)), ' ')}}"""),
     ),
-    300_000,
+    400_000,
     """
 [aggregates.ticket]
 from = ["events"]
@@ -195,7 +195,7 @@ DECIMAL = Job(
         """money(draw(i, 0, 2000000) - 900000) AS amount,
         CAST((500000 + draw(i, 1, 1000000)) * 0.000001 AS DECIMAL(9, 6)) AS rate""",
     ),
-    4_000_000,
+    8_000_000,
     """
 [aggregates.ledger]
 from = ["events"]
@@ -219,7 +219,7 @@ set.fees = "state.fees + round(abs(payload.amount) * 0.0035, 4)"
 # A charge that the balance does not cover is declined, so no sum gives the balance.
 STATEFUL = Job(
     Archive("card", 20, "if(draw(i, 0, 3) = 0, 'ToppedUp', 'Charged')", "1 + draw(i, 1, 5000) AS cents"),
-    3_000_000,
+    8_000_000,
     """
 [aggregates.card]
 from = ["events"]
@@ -332,9 +332,9 @@ key = ["aggregate_id"]
 )
 
 JOBS = {
-    "parquet": meters(METERS, 4_000_000),
-    "json": meters(METERS_JSON, 2_000_000, READ_JSON, "payload"),
-    "csv": meters(replace(METERS, format="csv"), 2_500_000, READ_CSV),
+    "parquet": meters(METERS, 6_000_000),
+    "json": meters(METERS_JSON, 3_000_000, READ_JSON, "payload"),
+    "csv": meters(replace(METERS, format="csv"), 4_000_000, READ_CSV),
     "wide": wide(),
     "nested": NESTED,
     "text": TEXT,
