@@ -246,7 +246,8 @@ impl Convert {
             })),
             (Convert::Then(steps), _) => steps[1].apply(steps[0].apply(datum, arena), arena),
             (_, Datum::Text(bytes)) => match std::str::from_utf8(bytes) {
-                Err(_) => arena.error(format_args!("{} is not UTF-8 text", excerpt(bytes))),
+                Err(_) => arena
+                    .error(format_args!("{} is not UTF-8 text; a file in another needs `encoding`", excerpt(bytes))),
                 Ok(_) if *self == Convert::CheckUtf8 => datum,
                 Ok(text) => self
                     .parse_text(text.trim())

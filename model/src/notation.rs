@@ -49,7 +49,9 @@ impl Notation {
         let mark = match (self.decimal_mark, unsigned.matches([',', '.']).collect::<Vec<_>>().as_slice()) {
             (Some(mark), _) => mark,
             (_, [","]) if could_be_thousands(unsigned, ',') => {
-                return Err("could have a decimal comma or one between thousands; set decimal = \",\" or \".\"");
+                return Err(
+                    "could have a decimal comma or one between thousands; for CSV, set decimal = \",\" or \".\"",
+                );
             }
             (_, [.., ",", ","] | [.., ",", "."] | ["."] | []) => '.',
             _ => ',',
@@ -91,9 +93,11 @@ impl Notation {
             let power = |places: i64| 10i128.checked_pow(places.max(0).try_into().ok()?);
             let microseconds =
                 || digits.checked_mul(power(6 - places - unit)?)?.checked_div_euclid(power(places + unit - 6)?);
-            return Ok(microseconds()
-                .and_then(|all| DateTime::from_timestamp_micros(all.try_into().ok()?))
-                .map(|time| time.to_rfc3339()));
+            let time = microseconds().and_then(|all| DateTime::from_timestamp_micros(all.try_into().ok()?));
+            let time = time
+                .filter(|time| (0..=9999).contains(&time.year()))
+                .ok_or("is no time in the unit that `epoch` names")?;
+            return Ok(Some(time.to_rfc3339()));
         }
         let Some((day, rest)) = self.day(text)? else {
             return Ok(DateTime::parse_from_rfc2822(text).ok().map(|time| time.to_rfc3339()));

@@ -120,11 +120,12 @@ impl Ord for Row {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         let (left, right) = (&**self, &**other);
-        match (left.first_chunk(), right.first_chunk()) {
-            (Some(first), Some(second)) if first != second => {
-                u64::from_be_bytes(*first).cmp(&u64::from_be_bytes(*second))
-            }
-            _ => left.cmp(right),
+        // Rows are short, and often start alike, so a call to the C library costs more than it saves.
+        let shared = left.len().min(right.len());
+        let ((words, rest), (other_words, other_rest)) = (left[..shared].as_chunks(), right[..shared].as_chunks());
+        match words.iter().zip(other_words).find(|(word, other)| word != other) {
+            Some((word, other)) => u64::from_be_bytes(*word).cmp(&u64::from_be_bytes(*other)),
+            None => rest.iter().cmp(other_rest).then(left.len().cmp(&right.len())),
         }
     }
 }
@@ -139,7 +140,7 @@ impl PartialOrd for Row {
 impl PartialEq for Row {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        **self == **other
+        same_bytes(self, other)
     }
 }
 

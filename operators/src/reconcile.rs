@@ -7,6 +7,7 @@ use foldline_plan::reconcile::{Compared, Reconciliation};
 
 use crate::Rows;
 use crate::view::Stage;
+use crate::view::per_key::{Group, per_key};
 
 pub struct Reconciled<'scope> {
     /// Rows of the breaks table.
@@ -29,14 +30,14 @@ struct Judge {
 }
 
 impl Judge {
-    fn finding(&self, key: &Row, kind: &str, column: Option<&str>, values: [Option<String>; 2]) -> Row {
-        let key = render::key(key.iter().zip(&self.key_types));
+    fn finding(&self, key: &[u8], kind: &str, column: Option<&str>, values: [Option<String>; 2]) -> Row {
+        let key = render::key(Datum::Nested(key).items().zip(&self.key_types));
         let texts = [Some(&*self.name), key.as_deref(), Some(kind), column, values[0].as_deref(), values[1].as_deref()];
         Row::pack(texts.map(Datum::optional))
     }
 
     /// The break for a row that only one side has.
-    fn lone(&self, key: &Row, side: u8, values: &[u8]) -> Row {
+    fn lone(&self, key: &[u8], side: u8, values: &[u8]) -> Row {
         let shown = render::key(Datum::Nested(values).items().zip(&self.types[usize::from(side)]));
         if side == EXPECTED {
             self.finding(key, "missing", None, [shown, None])
@@ -45,7 +46,7 @@ impl Judge {
         }
     }
 
-    fn judge(&self, key: &Row, rows: &[(&Row, isize)], findings: &mut Vec<(Row, isize)>) {
+    fn judge(&self, key: &[u8], rows: &Group, findings: &mut Vec<(Row, isize)>) {
         let count = |side: u8| rows.iter().filter(|row| row.0[0] == side).map(|row| row.1).sum::<isize>();
         match (count(EXPECTED), count(ACTUAL), rows) {
             (1, 1, [(expected, _), (actual, _)]) => self.compare(key, [&expected[1..], &actual[1..]], findings),
@@ -58,7 +59,7 @@ impl Judge {
         }
     }
 
-    fn compare(&self, key: &Row, rows: [&[u8]; 2], findings: &mut Vec<(Row, isize)>) {
+    fn compare(&self, key: &[u8], rows: [&[u8]; 2], findings: &mut Vec<(Row, isize)>) {
         let arena = Arena::default();
         let pairs = Datum::Nested(rows[0]).items().zip(Datum::Nested(rows[1]).items());
         for (index, (column, values)) in self.columns.iter().zip(pairs).enumerate() {
@@ -101,7 +102,7 @@ pub fn reconcile<'scope>(
     expected: Option<Stage<'scope>>,
     actual: Stage<'scope>,
 ) -> Reconciled<'scope> {
-    let key_width = plan.key_types.len();
+    let (key_width, holder) = (plan.key_types.len(), actual.blame.holder.clone());
     let judge = Judge {
         position,
         name: plan.name.clone(),
@@ -115,10 +116,9 @@ pub fn reconcile<'scope>(
             let [expected, actual] = [(expected, EXPECTED), (actual, ACTUAL)].map(|(stage, side)| {
                 stage.keyed(key_width).map(move |(key, values)| (key, Row::concat(&[side], &values)))
             });
-            let findings = expected
-                .concat(actual)
-                .reduce_named("Reconcile", move |key, rows, findings| judge.judge(key, rows, findings));
-            findings.map(|(_, finding)| finding)
+            per_key("Reconcile", expected.concat(actual), holder, move |key, rows, findings| {
+                judge.judge(key, rows, findings)
+            })
         }
     };
     let is_break = |finding: &Row| finding.get(0).as_bytes().is_some();

@@ -185,7 +185,10 @@ fn the_pipelines_in_the_manual_have_no_mistakes() {
     let pages =
         root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
     let mut checked = 0;
-    for page in pages.filter(|path| path.is_file()).map(|path| std::fs::read_to_string(path).unwrap()) {
+    for page in pages
+        .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
+        .map(|path| std::fs::read_to_string(path).unwrap())
+    {
         for example in page.split("```toml\n").skip(1).filter(|example| example.starts_with("name =")) {
             Project::new(example.split("```").next().unwrap()).run(&["check", "pipeline.toml"]).exits(0);
             checked += 1;

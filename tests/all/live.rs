@@ -79,10 +79,10 @@ fn a_break_appears_ages_and_heals_as_either_side_changes() {
         "a key stays broken when its kind changes"
     );
 
-    project.put("billed.csv", "id;balance\n");
+    project.put("billed.csv", "id:balance\n");
     assert_has(
         &running.until("the trouble", |status| status["ready"] == false)["troubles"].to_string(),
-        &["the table `billed`", "delimiter"],
+        &["the table `billed`", "id:balance"],
     );
     assert_eq!(shown(1).len(), 1);
     project.put("billed.csv", "id,balance\nA,3\nB,4.0\n");

@@ -358,7 +358,7 @@ fn a_table_in_postgresql_is_a_reference() {
     let wallets = Wallets::new(&format!("{WALLETS}{rest}"));
     wallets.replay().exits(0);
     let mut running = wallets.start();
-    store.sql(&format!(r#"UPDATE {schema}."The Bank" SET column2 = 2.5 WHERE id = 'b'"#));
+    store.sql(&format!(r#"UPDATE {schema}."The Bank" SET column2 = 2.5 WHERE "Id" = 'b'"#));
     running.until("the break", |status| status["breaks"][0]["count"] == 1 && status["errors"] == 1);
     drop(running);
     store.sql(&format!(r#"ALTER TABLE {schema}."The Bank" DROP column2"#));

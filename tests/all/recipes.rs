@@ -348,6 +348,18 @@ fn an_avro_file_that_is_cut_short_or_damaged_is_an_error() {
     }
 }
 
+#[test]
+fn an_avro_type_may_be_defined_in_a_column_that_is_not_read() {
+    let mut schema: Value = serde_json::from_str(SCHEMA).unwrap();
+    let before = json!({"name": "before", "type": schema["fields"][4]["type"]});
+    schema["fields"][4]["type"] = json!(["null", "Data"]);
+    schema["fields"].as_array_mut().unwrap().insert(0, before);
+    let records = DEPOSITS.map(|own| [long(0), own.avro()].concat()).concat();
+    let project = Project::new(&recipe("Avro files", 0));
+    project.write("archive/accounts/a.avro", container(&schema.to_string(), "null", &[(3, records)]));
+    assert_gives(&project, [3, 3, 0, 0, 0, 0], ACCOUNTS);
+}
+
 /// A recipe for Kafka, with a topic of its own.
 struct Stream {
     topic: Topic,

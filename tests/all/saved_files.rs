@@ -115,7 +115,8 @@ fn encodings() {
     assert_same("", utf16(&format!("\u{feff}{CSV}")));
     assert_same("encoding = 'utf-16le'", utf16(CSV));
     assert_same("encoding = 'windows-1252'", &western);
-    assert_left_out("", &western, &["UTF-8"]);
+    assert_same("encoding = 'windows-1252'", format!("\u{feff}{CSV}"));
+    assert_left_out("", &western, &["UTF-8", "`encoding`"]);
     assert_refused("encoding = 'western'", &western, &["no known encoding"]);
 }
 

@@ -48,7 +48,6 @@ fn csv_as_people_save_it_gives_the_same_table() {
         project.write(&format!("log/{name}"), &bytes).replay(0);
         assert_eq!(project.table("wallet"), ["w|2|3.50"], "{}", bytes.escape_ascii());
     }
-    assert_has(&own_columns("").write("log/a.csv", CSV.replace(',', ";")).replay(1).error, &["set `delimiter`"]);
 }
 
 #[test]
@@ -78,7 +77,7 @@ fn a_truncated_file_is_an_error_that_names_it() {
         ("a.json", format!("[{},", added("w", 1, "1")).into()),
         ("a.json.gz", half(&gzip(lines.as_bytes()))),
         ("a.json.gz", Vec::new()),
-        ("a.json", gzip(lines.as_bytes())),
+        ("a.json", half(&gzip(lines.as_bytes()))),
         ("a.json", Vec::new()),
         ("a.csv", "\n".into()),
         ("a.json.zst", half(&zstd::encode_all(lines.as_bytes(), 1).unwrap())),

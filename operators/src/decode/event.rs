@@ -20,7 +20,13 @@ pub(super) struct Payloads<'b, 'a> {
     pub nulls: &'a [Datum<'a>],
 }
 
-pub(super) enum EventDecoder {
+pub(super) struct EventDecoder {
+    reader: Reader,
+    /// The values of each of the event's upcasters, which read text as the source writes it.
+    upcasts: Vec<Vec<Expr>>,
+}
+
+enum Reader {
     /// What to read of a payload of the current schema, and of an older one.
     Json { current: Members, older: Members },
     /// Each field that is read, over the record's columns.
@@ -52,17 +58,21 @@ impl EventDecoder {
         let members = |count: usize| {
             Members::of(&event.read[..count]).expect("every declarable type can be read from JSON").following(notation)
         };
-        match payload {
-            Payload::Json(_) => {
-                EventDecoder::Json { current: members(event.fields.len()), older: members(event.read.len()) }
-            }
-            Payload::Fields(values) => EventDecoder::Fields(
+        let reader = match payload {
+            Payload::Json(_) => Reader::Json { current: members(event.fields.len()), older: members(event.read.len()) },
+            Payload::Fields(values) => Reader::Fields(
                 event.read.iter().map(|field| Payload::field(values, field).following(notation)).collect(),
             ),
             Payload::Copies(values) => {
-                EventDecoder::Fields(event.read.iter().map(|field| Payload::copy(values, field)).collect())
+                Reader::Fields(event.read.iter().map(|field| Payload::copy(values, field)).collect())
             }
-        }
+        };
+        let notation = if matches!(payload, Payload::Json(_)) { notation.in_json() } else { notation };
+        let upcasts = event
+            .upcasts
+            .iter()
+            .map(|own| own.assignments.iter().map(|set| set.1.clone().following(notation)).collect());
+        EventDecoder { reader, upcasts: upcasts.collect() }
     }
 
     /// The declared fields as the payloads have them, and for those that may be `older` also what upcasters read.
@@ -75,11 +85,11 @@ impl EventDecoder {
         verdicts: &mut [Result<u64, Datum<'a>>],
     ) -> Vec<&'a [Datum<'a>]> {
         let (arena, width) = (payloads.record.arena, if is_older { event.read.len() } else { event.fields.len() });
-        let members = match self {
-            EventDecoder::Fields(fields) => {
+        let members = match &self.reader {
+            Reader::Fields(fields) => {
                 return payloads.record.select(rows, &fields[..width]).evaluate(&fields[..width]);
             }
-            EventDecoder::Json { current, older } => {
+            Reader::Json { current, older } => {
                 if is_older {
                     older
                 } else {
@@ -134,8 +144,8 @@ impl EventDecoder {
         let mut frame = frame.select(rows, event.batch_exprs().filter(is_envelope));
         frame.columns.truncate(first);
         frame.columns.extend(self.read(event, !upcasts.is_empty(), payloads, rows, &mut verdicts));
-        for upcast in upcasts {
-            let values: Vec<_> = upcast.assignments.iter().map(|(_, value)| value.evaluate_batch(&frame)).collect();
+        for (upcast, values) in upcasts.iter().zip(&self.upcasts[self.upcasts.len() - upcasts.len()..]) {
+            let values: Vec<_> = values.iter().map(|value| value.evaluate_batch(&frame)).collect();
             upcast.assignments.iter().zip(values).for_each(|((slot, _), value)| frame.columns[first + slot] = value);
         }
 

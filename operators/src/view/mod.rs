@@ -5,6 +5,7 @@
 
 mod join;
 mod linear;
+pub(crate) mod per_key;
 mod reduce;
 mod stage;
 mod sums;

@@ -3,16 +3,25 @@
 //! A partition's rows are first cut down within buckets, so one changed row in a large partition
 //! costs a look at its bucket and at the buckets' winners.
 
+use foldline_model::row::Unpack;
 use foldline_model::types::BIGINT;
 use foldline_model::{Datum, Expr, Row};
 use foldline_plan::relation::SortKey;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::per_key::{Group, per_key};
 use super::stage::Stage;
 
 /// A candidate is its sort key, then its columns, then the key's length: so its bytes sort as it should.
 fn columns_of(candidate: &[u8]) -> &[u8] {
     candidate.split_last_chunk().map_or(&[], |(rest, length)| &rest[u32::from_le_bytes(*length) as usize..])
+}
+
+fn first<'a>(candidates: &Group<'a>, limit: usize) -> impl Iterator<Item = &'a [u8]> {
+    candidates
+        .iter()
+        .flat_map(|&(candidate, copies)| std::iter::repeat_n(candidate, copies.max(0) as usize))
+        .take(limit)
 }
 
 impl<'scope> Stage<'scope> {
@@ -39,22 +48,18 @@ impl<'scope> Stage<'scope> {
             ))
         });
 
-        let first = move |is_final: bool| {
-            move |_: &Row, candidates: &[(&Row, isize)], winners: &mut Vec<(Row, isize)>| {
-                let copies = candidates
-                    .iter()
-                    .flat_map(|&(candidate, copies)| std::iter::repeat_n(candidate, copies.max(0) as usize));
-                winners.extend(copies.take(limit).zip(1..).map(|(candidate, rank)| match is_final {
-                    true => (Row::concat(columns_of(candidate), &Row::pack([Datum::Int(rank)])), 1),
-                    false => (candidate.clone(), 1),
-                }));
-            }
-        };
-        let winners = candidates.reduce_named("TopKOfBucket", first(false)).map(|(key, candidate)| {
-            let mut partition = key.iter();
+        let of_bucket = move |key: &[u8], candidates: &Group, winners: &mut Vec<_>| {
+            let mut partition = Unpack::new(key);
             partition.next();
-            (Row::new(partition.rest()), candidate)
-        });
-        Stage::new(winners.reduce_named("TopK", first(true)).map(|(_, row)| row), types, blame)
+            winners.extend(first(candidates, limit).map(|winner| ((Row::new(partition.rest()), Row::new(winner)), 1)));
+        };
+        let of_partition = move |_: &[u8], candidates: &Group, winners: &mut Vec<_>| {
+            let mut buffer = Vec::new();
+            winners.extend(first(candidates, limit).zip(1..).map(|(winner, rank)| {
+                (Row::concat(columns_of(winner), &Row::pack_with(&mut buffer, [Datum::Int(rank)])), 1)
+            }));
+        };
+        let winners = per_key("TopKOfBucket", candidates, blame.holder.clone(), of_bucket);
+        Stage::new(per_key("TopK", winners, blame.holder.clone(), of_partition), types, blame)
     }
 }

@@ -78,14 +78,17 @@ impl<D: Documents> Driver for D {
         self.scan(at, &mut |key, document| held.push(hash(key, document)))?;
         held.sort_unstable();
         held.dedup();
-        let (mut requests, mut is_wanted) = (Requests::new(self, at), vec![false; held.len()]);
+        let (mut requests, mut is_wanted, mut written) = (Requests::new(self, at), vec![false; held.len()], Vec::new());
         encode(at.table, rows, |(key, document)| {
             match held.binary_search(&hash(&key, document.as_deref().unwrap_or_default())) {
                 Ok(place) => {
                     is_wanted[place] = true;
                     Ok(())
                 }
-                Err(_) => requests.add((key, document)),
+                Err(_) => {
+                    written.extend((!held.is_empty()).then(|| xxh3_128(key.as_bytes())));
+                    requests.add((key, document))
+                }
             }
         })?;
         requests.flush()?;
@@ -99,6 +102,9 @@ impl<D: Documents> Driver for D {
                 .store
                 .scan(at, &mut |key, document| gone.extend(is_left(key, document).then(|| key.to_string())))?;
         }
+        // A store may give a document back in another form than it was sent in.
+        written.sort_unstable();
+        gone.retain(|key| written.binary_search(&xxh3_128(key.as_bytes())).is_err());
         gone.sort_unstable();
         gone.dedup();
         gone.into_iter().try_for_each(|key| requests.add((key, None)))?;

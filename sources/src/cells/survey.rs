@@ -69,6 +69,10 @@ impl Survey {
         Ok(())
     }
 
+    pub fn is_satisfied(&self) -> bool {
+        self.is_satisfied
+    }
+
     /// Whether it has seen more than a stray message or two.
     pub fn is_telling(&self) -> bool {
         self.records >= 100

@@ -29,11 +29,19 @@ struct Block {
     bytes: Vec<u8>,
 }
 
+fn cut_short(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        io::Error::other("it ends in the middle of a block")
+    } else {
+        error
+    }
+}
+
 fn size(reader: &mut impl Read) -> io::Result<u64> {
     let mut zigzag = 0;
     for shift in [0, 7, 14, 21, 28] {
         let mut byte = [0];
-        reader.read_exact(&mut byte)?;
+        reader.read_exact(&mut byte).map_err(cut_short)?;
         zigzag |= u64::from(byte[0] & 127) << shift;
         if byte[0] < 128 && zigzag % 2 == 0 && zigzag / 2 <= BLOCK_BYTES {
             return Ok(zigzag / 2);
@@ -47,7 +55,7 @@ fn size(reader: &mut impl Read) -> io::Result<u64> {
 fn block(reader: &mut impl Read, sync: [u8; 16]) -> io::Result<Block> {
     let (records, length, mut bytes, mut marker) = (size(reader)? as usize, size(reader)?, Vec::new(), [0; 16]);
     reader.take(length).read_to_end(&mut bytes)?;
-    reader.read_exact(&mut marker)?;
+    reader.read_exact(&mut marker).map_err(cut_short)?;
     if marker == sync { Ok(Block { records, bytes }) } else { Err(io::Error::other("a block lacks its marker")) }
 }
 
@@ -117,7 +125,10 @@ pub(super) fn read(
     let (schema, codec) = (text("avro.schema").unwrap_or_default(), text("avro.codec").unwrap_or("null".into()));
     let fields = Datums::new(&schema, 1, None).map_err(|cause| input.unreadable(cause))?.schema();
     let selected = input.select(&fields.fields().iter().map(|field| field.name().clone()).collect::<Vec<_>>())?;
-    let projection = Some(selected).filter(|selected| !input.needs.whole_record && !selected.is_empty());
+    // The library cannot leave out a column that defines a type for another.
+    let can_project =
+        |selected: &Vec<_>| !selected.is_empty() && Datums::new(&schema, 1, Some(selected.clone())).is_ok();
+    let projection = Some(selected).filter(|selected| !input.needs.whole_record && can_project(selected));
     let (container, mut row) = (Arc::new(Container { input: input.clone(), schema, codec, projection }), 1);
     loop {
         let (mut blocks, mut bytes, first) = (Vec::new(), 0, row);

@@ -143,13 +143,17 @@ pub(super) fn read(
         (Compression::None, _) => Box::new(pieces),
     };
     let mut decoding = encoding_rs_io::DecodeReaderBytesBuilder::new();
-    let mut text =
-        decoding.encoding(files.encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(bytes);
+    let mut text = decoding
+        .encoding(files.encoding)
+        .bom_override(true)
+        .utf8_passthru(files.encoding.is_none())
+        .strip_bom(true)
+        .build(bytes);
     let mut start = Vec::new();
     text.by_ref().take(framing::START_BYTES).read_to_end(&mut start).map_err(failed)?;
     let controls = start.iter().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()).count();
     if controls > 3 + start.len() / 20 {
-        return Err(input.unreadable("it is not text; only gzip and, in a file named .zst, zstd are decompressed"));
+        return Err(input.unreadable("it is not text; set `encoding` for UTF-16 without a mark, and only gzip and, in a file named .zst, zstd are decompressed"));
     }
     let framing = match input.format {
         Format::Csv => Framing::Csv { delimiter: header::find(input, files, &mut start) },
@@ -179,7 +183,9 @@ pub(super) fn read(
 
         if input.format == Format::Csv && files.notation.decimal_mark.is_none() && has_commas.is_none() {
             let first = reader.batch(&bytes, &spans[..spans.len().min(1000)])?;
-            has_commas = Some(find_cell(&first, has_decimal_comma));
+            // Spreadsheets save semicolons where the comma is the decimal mark.
+            let has_semicolons = files.delimiter.is_none() && framing == Framing::Csv { delimiter: b';' };
+            has_commas = Some(find_cell(&first, has_decimal_comma).or(has_semicolons.then(|| "semicolons".into())));
         }
         let comma = has_commas.clone().flatten();
 

@@ -47,9 +47,16 @@ impl KafkaSource {
             }
             if batch.len() > 0 {
                 let (records, more) = batch.take();
-                if let Some(survey) = &mut self.survey {
-                    let values = records.batch.column(3).as_binary::<i32>().iter().flatten();
-                    survey.observe(&format!("the topic `{topic}`"), &[], values)?;
+                if let Some((survey, expander)) =
+                    self.survey.as_mut().filter(|own| !own.is_satisfied()).zip(self.expander.as_ref())
+                {
+                    let sent = records.batch.column(3).as_binary::<i32>();
+                    let decoded = expander.decode(sent)?.map(|decoded| decoded.0);
+                    survey.observe(
+                        &format!("the topic `{topic}`"),
+                        &[],
+                        decoded.as_ref().unwrap_or(sent).iter().flatten(),
+                    )?;
                 }
                 all.push(Ok(records));
                 times.extend(more);

@@ -11,7 +11,7 @@ use foldline_plan::kafka::{Attribute, DECODED};
 use foldline_plan::source::{Medium, Source};
 use foldline_stores::Patience;
 
-use super::registry::Registry;
+use super::registry::{Decoded, Registry};
 use crate::SourceError;
 use crate::cells::json::Json;
 use crate::cells::{self, Cells, Parser};
@@ -71,9 +71,14 @@ impl Expander {
         }
     }
 
+    /// `None` without a registry.
+    pub(super) fn decode(&self, sent: &BinaryArray) -> Result<Option<Decoded>, SourceError> {
+        self.registry.as_ref().map(|registry| registry.to_json(sent)).transpose()
+    }
+
     pub fn expand(&self, records: Records) -> Result<Records, SourceError> {
         let sent = records.batch.column(3).as_binary::<i32>();
-        let (decoded, failures) = self.registry.as_ref().map(|registry| registry.to_json(sent)).transpose()?.unzip();
+        let (decoded, failures) = self.decode(sent)?.unzip();
         let values = decoded.as_ref().unwrap_or(sent);
         let bytes = values.value_offsets()[values.len()] - values.value_offsets()[0];
         let mut cells = Cells::new(&self.members, values.len(), bytes as usize);

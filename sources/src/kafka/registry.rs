@@ -19,6 +19,9 @@ const NO_SCHEMA: u64 = 40403;
 /// A schema, or why messages with its id cannot be read.
 type Found = Result<Arc<str>, String>;
 
+/// Values as JSON, and why those in some rows are not.
+pub(super) type Decoded = (BinaryArray, Vec<(usize, String)>);
+
 pub(super) struct Registry {
     place: Provider,
     client: OnceLock<Result<reqwest::Client, String>>,
@@ -63,7 +66,7 @@ impl Registry {
         match (answer["schema"].as_str(), answer["schemaType"].as_str()) {
             (Some(schema), None | Some("AVRO")) => {
                 let known = Datums::new(schema, 1, None).map(|_| schema.into());
-                known.map(Ok).map_err(|cause| format!("the schema {id} cannot be used: {cause}"))
+                Ok(known.map_err(|cause| format!("the schema {id} cannot be used: {cause}")))
             }
             (Some(_), Some(kind)) => Ok(Err(format!("the schema {id} is {kind}, and only Avro is read"))),
             _ if answer["error_code"] == NO_SCHEMA => Ok(Err(format!("the registry has no schema {id}"))),
@@ -80,8 +83,8 @@ impl Registry {
         Ok(found.inspect(|schema| drop(self.schemas.lock().insert(id, schema.clone()))))
     }
 
-    /// The values, and why those that are missing could not be read. What has no such frame stays as it is.
-    pub fn to_json(&self, values: &BinaryArray) -> Result<(BinaryArray, Vec<(usize, String)>), SourceError> {
+    /// What has no such frame stays as it is.
+    pub fn to_json(&self, values: &BinaryArray) -> Result<Decoded, SourceError> {
         let mut rows = HashMap::<u32, Vec<usize>>::new();
         for (row, value) in values.iter().enumerate() {
             if let Some(&[0, a, b, c, d, ..]) = value {
