@@ -79,9 +79,10 @@ impl Service {
     fn status(&self) -> Status {
         let own = Health::new(&self.plan.name, self.patience.clone()).status();
         let mut status = self.lanes.current().projection.status().unwrap_or(Status { ready: true, ..own.clone() });
+        // The projection's own troubles count only as far as it says.
+        let ready = status.ready && own.troubles.is_empty() && self.is_up();
         let new: Vec<_> =
             own.troubles.into_iter().filter(|own| status.troubles.iter().all(|it| it.subject != own.subject)).collect();
-        let ready = status.ready && new.is_empty() && self.is_up();
         status.troubles.extend(new);
         Status { ready, ..status }
     }

@@ -75,7 +75,7 @@ fn a_payload_that_does_not_fit_is_poison_that_says_why() {
         (r#"{"n": 1.5}"#, "1.5 does not fit int exactly"),
         (r#"{"n": "1,234"}"#, "\"1,234\" could have a decimal comma"),
         (r#"{"n": 1, "n": 2}"#, "given twice"),
-        (r#"{"n": 1, "at": 1767225600}"#, "to_timestamp_seconds"),
+        (r#"{"n": 1, "at": 1767225600}"#, "set epoch"),
         (r#"{"n": 1, "l": [{"q": 1}, {"note": "x"}]}"#, "payload.l.q is missing"),
         (r#"{"n": 1, "l": 3}"#, "not a JSON array"),
         ("[1]", "not a JSON object"),
