@@ -63,7 +63,7 @@ def portfolio(folder: Path, quick: bool) -> None:
         pgbench += [f"--rate={queries}", f"--time={seconds}", f"-Dlast={accounts - 1}", "--file", folder / "query.sql"]
         with beside([*pgbench, url]) as reads:
             with probing(market.server, {"postgres": READERS["postgres"](url)}, 0.01) as samples:
-                report = market.trade(rate=orders, seconds=seconds, connections=1024)
+                report = market.trade(rate=orders, seconds=seconds, connections=1024, rest_share=0.6)
             [answered] = re.findall(r"tps = (\d+)", reads.communicate()[0])
         print(f"{rate(report, 'orders')} orders/s (target 5,000) in {rate(report, 'commands')} commands/s,", end=" ")
         print(

@@ -74,6 +74,7 @@ fn trade(address: SocketAddr) {
         read_share: 0.5,
         member_share: 0.3,
         book_share: 0.3,
+        rest_share: 0.0,
         memo: 0,
     };
     note(

@@ -49,6 +49,9 @@ pub struct Settings {
     /// The share of the customers' orders that go to the matcher, and not to the outside venue
     #[arg(long, default_value_t = 0.0, value_parser = rate, value_name = "SHARE")]
     pub book_share: f64,
+    /// The share of the outside venue's orders that rest. It fills or cancels the others at once
+    #[arg(long, default_value_t = 0.0, value_parser = rate, value_name = "SHARE")]
+    pub rest_share: f64,
     /// The length of the memo in the members' orders
     #[arg(long, default_value_t = 0, value_name = "BYTES")]
     pub memo: u16,
@@ -161,7 +164,7 @@ impl Market {
     }
 
     async fn trade(&self, client: &mut Client, number: u64, due: Instant) -> Result<(), String> {
-        let Settings { seed, accounts, read_share, member_share, book_share, memo, .. } = self.settings;
+        let Settings { seed, accounts, read_share, member_share, book_share, rest_share, memo, .. } = self.settings;
         let (mut dice, key) = (Dice::new(seed, &number.to_string()), format!("s{seed}n{number}"));
         let (account, side, qty) = (dice.below(accounts), dice.pick(&["buy", "sell"]), 1 + dice.below(100) as i64);
         // Every buy crosses every sell, so a book holds only the excess of one side.
@@ -205,7 +208,7 @@ impl Market {
             let took = self.await_status(client, &order, due).await?;
             self.report.borrow_mut().customer_status_ms.add(took);
         }
-        if is_reckless || (is_in_book && dice.chance(0.9)) {
+        if is_reckless || dice.chance(if is_in_book { 0.9 } else { rest_share }) {
             return Ok(());
         }
         let filled = if is_in_book { 0 } else { dice.pick(&[qty, qty, qty, qty, qty, qty, qty, qty, qty / 2, 0]) };
