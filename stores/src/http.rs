@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use reqwest::header::HeaderMap;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, RequestBuilder, StatusCode, Url, redirect};
 
 use crate::{block_on, without_secrets};
@@ -19,9 +19,14 @@ pub fn client(is_secure: bool, is_direct: bool, headers: HeaderMap) -> Result<Cl
 
 /// For a service that a pipeline file names. A proxy is not asked for one on this machine.
 pub fn client_for(url: &Url, headers: &[(String, String)]) -> Result<Client, String> {
-    let is_direct = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-    let headers = headers.iter().filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok()));
-    client(url.scheme() == "https", is_direct, headers.collect()).map_err(cause)
+    let header = |(name, value): &(String, String)| {
+        let mut value = HeaderValue::try_from(value).ok()?;
+        value.set_sensitive(true);
+        Some((HeaderName::try_from(name).ok()?, value))
+    };
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|own| own.is_loopback());
+    client(url.scheme() == "https", is_local, headers.iter().filter_map(header).collect()).map_err(cause)
 }
 
 fn cause(error: reqwest::Error) -> String {

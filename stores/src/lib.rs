@@ -21,7 +21,7 @@ mod writer;
 pub use crate::ahead::{ReadAhead, Task, at_once};
 pub use crate::background::{give_way, in_background};
 pub use crate::patience::{Patience, Trouble};
-pub use crate::store::{File, Store, StoreError, aws_credentials, block_on, without_secrets};
+pub use crate::store::{File, Store, StoreError, aws_credentials, aws_region, block_on, without_secrets};
 pub use crate::swap::Swap;
 pub use crate::threads::in_parallel;
 pub use crate::writer::{parquet_writer, parquet_writer_to};

@@ -29,6 +29,10 @@ pub fn block_on<T>(request: impl Future<Output = T>) -> T {
     runtime().block_on(request)
 }
 
+pub fn aws_region() -> Option<String> {
+    ["AWS_REGION", "AWS_DEFAULT_REGION"].iter().find_map(|name| std::env::var(name).ok())
+}
+
 /// They are found as for S3.
 pub fn aws_credentials(region: &str) -> Result<AwsCredentialProvider, String> {
     let client = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused").build();

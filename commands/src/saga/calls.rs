@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use foldline_plan::saga::Provider;
-use foldline_stores::http::client;
-use reqwest::header::{CONTENT_TYPE, HeaderName, HeaderValue};
+use foldline_stores::http::client_for;
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Method, Url};
 
 use super::request::{HttpCall, Outcome};
@@ -33,14 +33,7 @@ pub(super) struct Line {
 
 impl Line {
     pub fn new(Provider { name, url, headers }: &Provider) -> Result<Line, String> {
-        let header = |(name, value): &(String, String)| {
-            let mut value = HeaderValue::try_from(value).ok()?;
-            value.set_sensitive(true);
-            Some((HeaderName::try_from(name).ok()?, value))
-        };
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|own| own.is_loopback());
-        let client = client(url.scheme() == "https", is_local, headers.iter().filter_map(header).collect());
+        let client = client_for(url, headers);
         let client =
             client.map_err(|_| format!("no client can be made for `{name}`: are there certificates to trust?"))?;
         Ok(Line { name: format!("`{name}`"), url: url.clone(), client })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use arrow::datatypes::DataType;
 use foldline_model::render;
 use foldline_plan::table::Table;
-use foldline_stores::{aws_credentials, block_on, without_secrets};
+use foldline_stores::{aws_credentials, aws_region, block_on, without_secrets};
 use object_store::aws::{AwsAuthorizer, AwsCredentialProvider};
 use object_store::client::HttpRequest;
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
@@ -76,8 +76,7 @@ fn document(table: &Table, item: &Value) -> String {
 
 impl DynamoDb {
     pub fn connect(url: Option<&Url>, prefix: &str) -> Result<DynamoDb, Fault> {
-        let region = ["AWS_REGION", "AWS_DEFAULT_REGION"].iter().find_map(|name| std::env::var(name).ok());
-        let region = region.ok_or_else(|| failed("AWS_REGION is not set"))?;
+        let region = aws_region().ok_or_else(|| failed("AWS_REGION is not set"))?;
         let usual = || Url::parse(&format!("https://dynamodb.{region}.amazonaws.com")).map_err(failed);
         let url = url.cloned().map_or_else(usual, Ok)?;
         let (client, credentials) =

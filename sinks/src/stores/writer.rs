@@ -30,8 +30,9 @@ pub(super) struct Writer {
     doubtful: Option<Batch>,
     /// The control record of its last cut-over, which tells what is its own if the store loses that.
     served: Option<Control>,
-    /// How often it has been sent, and how often anything has failed in a row.
+    /// How often the doubtful batch has been sent.
     attempts: u32,
+    /// In a row, of any kind.
     failures: u32,
 }
 

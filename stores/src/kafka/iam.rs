@@ -33,8 +33,7 @@ impl Signer {
     pub fn new(brokers: &str) -> Result<Signer, String> {
         let in_name =
             brokers.split_once(".amazonaws.com").and_then(|(host, _)| host.rsplit('.').next()).map(String::from);
-        let region =
-            in_name.or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].iter().find_map(|name| std::env::var(name).ok()));
+        let region = in_name.or_else(crate::aws_region);
         let region = region.ok_or("the brokers' names have no region, and AWS_REGION is not set")?;
         Ok(Signer { credentials: crate::aws_credentials(&region)?, region })
     }
